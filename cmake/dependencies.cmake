@@ -1,0 +1,35 @@
+find_package(Torch REQUIRED)
+find_package(Threads REQUIRED)
+find_package(yaml-cpp REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
+find_package(CLI11 2.1 REQUIRED)
+
+if(Torch_VERSION VERSION_LESS 2.10)
+  message(FATAL_ERROR "Shardwise needs LibTorch 2.10 or later; ${Torch_DIR} has ${Torch_VERSION}.")
+endif()
+get_target_property(torch_features torch_cpu INTERFACE_COMPILE_DEFINITIONS)
+if(NOT "USE_C10D_GLOO" IN_LIST torch_features)
+  message(FATAL_ERROR "The LibTorch in ${Torch_DIR} was built without Gloo, which Shardwise needs.")
+endif()
+
+set(with_nccl OFF)
+if(TARGET torch_cuda)
+  get_target_property(cuda_features torch_cuda INTERFACE_COMPILE_DEFINITIONS)
+  if("USE_C10D_NCCL" IN_LIST cuda_features)
+    set(with_nccl ON)
+    # The header must be the one that LibTorch was built with. A wheel keeps it in a sibling package.
+    find_path(NCCL_INCLUDE_DIR nccl.h NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH
+      HINTS ${TORCH_INSTALL_PREFIX}/include ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include)
+    if(NOT NCCL_INCLUDE_DIR)
+      message(FATAL_ERROR "This LibTorch has NCCL, but nccl.h was not found. Set NCCL_INCLUDE_DIR "
+        "to the headers of the NCCL version that LibTorch was built with.")
+    endif()
+  endif()
+endif()
+
+# yaml-cpp before 0.8 gives its target no namespace.
+if(TARGET yaml-cpp::yaml-cpp)
+  set(yaml_target yaml-cpp::yaml-cpp)
+else()
+  set(yaml_target yaml-cpp)
+endif()

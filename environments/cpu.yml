@@ -1,0 +1,24 @@
+# The development environment that ./run makes. Keep clangxx and clang-tools at one version:
+# clang-tidy reads the compiler's precompiled header.
+channels:
+  - conda-forge
+dependencies:
+  - libtorch=2.14.1=cpu_mkl*
+  - pytorch=2.14.1=cpu_mkl*
+  - clangxx=22
+  - clang-tools=22
+  - llvm-openmp
+  - lld
+  - ccache
+  - cmake
+  - ninja
+  - yaml-cpp
+  - gtest
+  - gmock
+  - nlohmann_json
+  - cli11
+  - openmpi
+  - python
+  - ruff
+  - mypy
+  - shellcheck

@@ -1,0 +1,66 @@
+# shellcheck shell=bash
+# Makes and enters the conda-forge environments in environments/. Sourced; needs $root.
+
+# Prints the installer to use: $SHARDWISE_INSTALLER, else the first conda found, else rattler.
+choose_installer() {
+  local candidate
+  if [[ -n ${SHARDWISE_INSTALLER:-} ]]; then
+    echo "$SHARDWISE_INSTALLER"
+    return
+  fi
+  for candidate in micromamba mamba conda; do
+    if command -v "$candidate" >/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  echo rattler
+}
+
+install_environment() {
+  local file=$1 prefix=$2 installer packages
+  installer=$(choose_installer)
+  echo "Installing ${file#"$root"/} with $installer. This is done once." >&2
+  case $installer in
+    micromamba | mamba | conda)
+      # Packages are passed by name: `conda env create` would add the user's own channels.
+      mapfile -t packages < <(sed -n '/^dependencies:/,$s/^  - //p' "$file")
+      "$installer" create --yes --prefix "$prefix" \
+        --override-channels --channel conda-forge "${packages[@]}"
+      ;;
+    rattler)
+      python3 -m venv "$root/.env/installer"
+      "$root/.env/installer/bin/pip" install --quiet 'py-rattler>=0.15,<0.31' pyyaml
+      "$root/.env/installer/bin/python" "$root/scripts/rattler_environment.py" "$file" "$prefix"
+      ;;
+    *)
+      echo "SHARDWISE_INSTALLER is '$installer'; use micromamba, mamba, conda or rattler." >&2
+      return 2
+      ;;
+  esac >&2
+}
+
+# enter_environment NAME: installs environments/NAME.yml if it is new or changed, and sets the
+# variables that make its compiler, libraries and tools the ones in use.
+enter_environment() {
+  local file=$root/environments/$1.yml prefix=$root/.env/$1 wanted
+  # An environment holds its own path, so a moved checkout needs a new one too.
+  wanted=$prefix$'\n'$(<"$file")
+  mkdir -p "$root/.env"
+  {
+    flock 9
+    if [[ ! -f $prefix/installed || $(<"$prefix/installed") != "$wanted" ]]; then
+      rm -rf "$prefix" "${root:?}/build/$1"
+      install_environment "$file" "$prefix"
+      echo "$wanted" >"$prefix/installed"
+    fi
+  } 9>"$root/.env/lock"
+
+  export PATH=$root/build/$1/bin:$prefix/bin:$PATH
+  export CONDA_PREFIX=$prefix
+  export CMAKE_PREFIX_PATH=$prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
+  export CC=$prefix/bin/clang CXX=$prefix/bin/clang++ LDFLAGS=-fuse-ld=lld
+  export CMAKE_GENERATOR=Ninja CMAKE_CXX_COMPILER_LAUNCHER=ccache
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+  unset TORCH_INSTALL_PREFIX
+}

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# lint.sh BUILD_FOLDER [--fix]: every format and lint check. ./run lint calls it.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+build=$1
+
+files() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
+
+if [[ ${2:-} == --fix ]]; then
+  files '*.h' '*.cpp' | xargs -0 clang-format -i
+  ruff format --quiet
+fi
+
+files '*.h' '*.cpp' | xargs -0 clang-format --dry-run --Werror
+files run .ci/run '*.sh' | xargs -0 shellcheck --external-sources
+ruff format --check --quiet
+ruff check --quiet
+files '*.py' ':!tests' | xargs -0 mypy --no-error-summary
+run-clang-tidy -quiet -hide-progress -j "$(nproc)" -p "$build" '/(src|tools|examples|bench|tests)/.*\.cpp$'
+echo "Lint passed."
