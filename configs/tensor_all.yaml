@@ -1,0 +1,3 @@
+# All ranks split every layer, however many there are.
+parallel:
+  tensor: auto

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <limits>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace shardwise {
+
+/// How the layers that match one pattern are split. Unset options keep the layer's default.
+struct PlanEntry {
+  std::string pattern;  ///< A dotted module path, in which `*` stands for one element.
+  std::string style;    ///< "column", "row" or "vocab".
+  std::string group = "tensor";
+  std::optional<int64_t> pieces = {};
+  std::vector<int64_t> segments = {};
+  std::optional<int64_t> sequence_dim = {};
+  std::optional<bool> gather_output = {};
+  std::optional<bool> input_is_parallel = {};
+};
+
+/// A layout's `plan` section, in the file's order.
+using Plan = std::vector<PlanEntry>;
+
+/// How ranks are arranged and connected: the `parallel` section of a YAML file.
+///
+///     auto layout = sw::Layout::from_file("layout.yaml");
+///     sw::Layout in_code{.tensor = 2};
+struct Layout {
+  /// As a size: take the ranks that are left.
+  static constexpr int64_t kAuto = -1;
+  /// As `timeout_seconds`: wait for live ranks without limit.
+  static constexpr double kNever = std::numeric_limits<double>::infinity();
+
+  /// Copies of the model. Unset: `kAuto`, or 1 when another size is `kAuto`.
+  std::optional<int64_t> data = {};
+  /// Ranks that together hold one copy. Unset: tensor x axes.
+  std::optional<int64_t> model = {};
+  /// Ranks that split a layer. Unset: model / axes, or 1.
+  std::optional<int64_t> tensor = {};
+  /// Further axes inside `model`, fastest first.
+  std::vector<std::pair<std::string, int64_t>> axes = {};
+  /// Named unions of axes; "data", "model" and "tensor" may be among them.
+  std::map<std::string, std::vector<std::string>> groups = {};
+  /// "auto", "shm", "gloo" or "nccl".
+  std::string backend = "auto";
+  /// "auto", "cpu", "cuda" or "cuda:N".
+  std::string device = "auto";
+  /// Let several ranks use one GPU. That is for tests: the ranks take turns on it.
+  bool share_gpus = false;
+  /// The longest that a rank waits for another.
+  double timeout_seconds = 600;
+  /// Sum 16-bit floats in float32 and round once. If false, a transport may round at every step.
+  bool reduce_in_float32 = true;
+  /// Compare each collective call between ranks first.
+  bool check_calls = true;
+  Plan plan = {};
+
+  /// "file:line" for each key that was read, such as "tensor" or "axes.h". Errors quote it.
+  std::map<std::string, std::string> origins = {};
+
+  /// Reads a YAML file of at most 1 MB. Throws `ConfigError` with the file, line and remedy.
+  static Layout from_file(const std::filesystem::path& path);
+  /// Reads YAML text, as `from_file` does.
+  static Layout from_yaml(const std::string& text);
+};
+
+}  // namespace shardwise

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shardwise/config/layout.h"
+
+namespace shardwise::detail {
+
+/// A layout fitted to a number of ranks: which ranks form which groups.
+class Grid {
+ public:
+  struct Axis {
+    std::string name;
+    int size;
+    int stride;  // in world ranks
+  };
+  /// The axis for whatever of `model` the named axes leave. No group of the user's can have it.
+  static inline const std::string kRest;
+
+  /// Throws `ConfigError` if the layout is wrong or does not fit.
+  Grid(const Layout& layout, int world_size);
+
+  int world_size() const { return world_size_; }
+  /// Fastest first: tensor, the layout's axes, `kRest`, data.
+  const std::vector<Axis>& axes() const { return axes_; }
+  /// world, data, model, tensor, then the layout's axes and groups.
+  const std::vector<std::string>& names() const { return names_; }
+
+  /// The world ranks of the group `name` that holds `rank`, in rising order.
+  std::vector<int> members(const std::string& name, int rank) const;
+  /// Every group called `name`.
+  std::vector<std::vector<int>> all_groups(const std::string& name) const;
+
+ private:
+  bool spans(const std::string& group, const Axis& axis) const;
+
+  int world_size_;
+  std::vector<Axis> axes_;
+  std::vector<std::string> names_;
+  std::map<std::string, std::vector<std::string>> unions_;
+};
+
+/// One line for each setting that ranks must agree on. Layouts that mean the same give the same.
+std::string describe(const Layout& layout, const Grid& grid);
+
+}  // namespace shardwise::detail

@@ -1,0 +1,194 @@
+#include "shardwise/config/layout.h"
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+
+#include "config/plan_reader.h"
+#include "config/validation.h"
+#include "config/yaml_entry.h"
+#include "config/yaml_limits.h"
+#include "shardwise/errors.h"
+#include "util/text.h"
+
+namespace shardwise {
+namespace detail {
+namespace {
+
+const std::vector<std::string> kKeys = {"data",
+                                        "model",
+                                        "tensor",
+                                        "axes",
+                                        "groups",
+                                        "backend",
+                                        "device",
+                                        "timeout_seconds",
+                                        "reduce_in_float32",
+                                        "check_calls",
+                                        "plan",
+                                        "share_gpus"};
+
+int64_t read_size(const Entry& entry) {
+  const auto size = entry.integer();
+  if (entry.is_null() || entry.word() == "auto" || size == Layout::kAuto) return Layout::kAuto;
+  if (!size || *size < 1) entry.reject("a size is a whole number of 1 or more, or `auto`");
+  return *size;
+}
+
+double read_timeout(const Entry& entry) {
+  if (entry.word() == "never" || entry.word() == ".inf") return Layout::kNever;
+  const auto seconds = entry.number();
+  if (!seconds) entry.reject("give a number of seconds, or `never`");
+  return *seconds;
+}
+
+std::string read_choice(const Entry& entry) {
+  if (entry.is_null()) return "auto";
+  if (entry.word().empty()) entry.reject("give one word, such as `auto`");
+  return entry.word();
+}
+
+/// Names our key for those that other tools use: `tp`, `dp_size`, `tensor_model_parallel_size`...
+[[noreturn]] void reject_key(const Entry& entry) {
+  const std::string key = keyword(entry.key);
+  const std::string stem = key.substr(0, key.find('_'));
+  const auto use = [&](const std::string& ours) {
+    entry.fail("unknown key `" + entry.key + "`; Shardwise calls this `" + ours + "`");
+  };
+  if (stem == "pp" || key.find("pipe") != std::string::npos) {
+    entry.fail("`" + entry.key +
+               "` asks for pipeline parallelism, which Shardwise does not have; remove it, and "
+               "split the model with `tensor`");
+  }
+  if (stem == "tp") use("tensor");
+  if (stem == "dp") use("data");
+  if (stem == "mp") use("model");
+  entry.unknown(kKeys);
+}
+
+/// The user's names keep their case, but our own axes may be written in any.
+std::string axis_name(const std::string& written, const Layout& layout) {
+  for (const auto& axis : layout.axes) {
+    if (axis.first == written) return written;
+  }
+  return is_mode_name(keyword(written)) ? keyword(written) : written;
+}
+
+void read_key(const Entry& entry, Layout& layout) {
+  const std::string key = keyword(entry.key);
+  layout.origins[key] = entry.origin();
+  const auto named = [&] {
+    auto entries = entry.entries(Entry::Keys::Names);
+    for (const Entry& child : entries) layout.origins[key + "." + child.key] = child.origin();
+    return entries;
+  };
+
+  if (key == "data") {
+    layout.data = read_size(entry);
+  } else if (key == "model") {
+    layout.model = read_size(entry);
+  } else if (key == "tensor") {
+    layout.tensor = read_size(entry);
+  } else if (key == "axes") {
+    for (const Entry& axis : named()) layout.axes.emplace_back(axis.key, read_size(axis));
+  } else if (key == "groups") {
+    for (const Entry& group : named()) {
+      auto& axes = layout.groups[group.key];
+      for (const Entry& item : group.items()) axes.push_back(item.name());
+    }
+  } else if (key == "backend") {
+    layout.backend = read_choice(entry);
+  } else if (key == "device") {
+    layout.device = read_choice(entry);
+  } else if (key == "share_gpus") {
+    layout.share_gpus = entry.boolean();
+  } else if (key == "timeout_seconds") {
+    layout.timeout_seconds = read_timeout(entry);
+  } else if (key == "reduce_in_float32") {
+    layout.reduce_in_float32 = entry.boolean();
+  } else if (key == "check_calls") {
+    layout.check_calls = entry.boolean();
+  } else if (key == "plan") {
+    for (const Entry& layer : named()) layout.plan.push_back(read_plan_entry(layer));
+  } else {
+    reject_key(entry);
+  }
+}
+
+[[noreturn]] void reject_missing_section(const std::vector<Entry>& documents,
+                                         const std::string& file) {
+  for (const Entry& document : documents) {
+    for (const auto& pair : document.value) {
+      const Entry entry{file, pair.first.Mark().line + 1, pair.first.Scalar(), pair.second};
+      if (closest(keyword(entry.key), {"parallel"})) {
+        entry.fail("there is no `parallel` section; rename `" + entry.key + "` to `parallel`");
+      }
+    }
+  }
+  throw ConfigError(file +
+                    ":1: there is no `parallel` section; add one at the top level, such as "
+                    "`parallel: {tensor: 2}`");
+}
+
+Entry find_section(const std::string& text, const std::string& file) {
+  std::vector<Entry> documents;
+  std::vector<Entry> sections;
+  for (const YAML::Node& root : YAML::LoadAll(text)) {
+    if (!root.IsMap()) continue;
+    documents.push_back({file, 1, "the file", root});
+    for (const Entry& section : documents.back().entries(Entry::Keys::Keywords, "parallel")) {
+      sections.push_back(section);
+    }
+  }
+  if (sections.empty()) reject_missing_section(documents, file);
+  if (sections.size() > 1) {
+    sections[1].fail(
+        concat("duplicate key `parallel`, first given on line ", sections[0].line, "; remove one"));
+  }
+  // An empty section is the default layout, unless its keys have lost their indentation.
+  if (sections[0].value.IsNull()) {
+    for (const Entry& document : documents) {
+      for (const Entry& stray : document.entries(Entry::Keys::Keywords, "tensor")) {
+        stray.fail("`" + stray.key + "` is outside the empty `parallel` section; indent it");
+      }
+    }
+  }
+  return sections[0];
+}
+
+Layout read_layout(const std::string& text, const std::string& file) try {
+  check_yaml_limits(text, file);
+  const Entry section = find_section(text, file);
+  Layout layout;
+  layout.origins["parallel"] = section.origin();
+  for (const Entry& entry : section.entries(Entry::Keys::Keywords)) read_key(entry, layout);
+  for (auto& group : layout.groups) {
+    for (auto& axis : group.second) axis = axis_name(axis, layout);
+  }
+  for (auto& entry : layout.plan) {
+    if (!layout.groups.contains(entry.group)) entry.group = axis_name(entry.group, layout);
+  }
+  validate(layout);
+  return layout;
+} catch (const YAML::Exception& error) {
+  throw ConfigError(concat(file, ":", error.mark.line + 1, ": this is not valid YAML (", error.msg,
+                           "); check the brackets and quotes, and indent with spaces, not tabs"));
+}
+
+}  // namespace
+}  // namespace detail
+
+Layout Layout::from_file(const std::filesystem::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string text(detail::kMaxYamlBytes + 1, '\0');
+  file.read(text.data(), static_cast<std::streamsize>(text.size()));
+  if (!file.is_open() || file.bad()) {
+    throw ConfigError(path.string() + ": cannot read the layout: " + std::strerror(errno));
+  }
+  text.resize(file.gcount());
+  return detail::read_layout(text, path.string());
+}
+
+Layout Layout::from_yaml(const std::string& text) { return detail::read_layout(text, "<text>"); }
+
+}  // namespace shardwise

@@ -1,0 +1,52 @@
+#include "config/plan_reader.h"
+
+namespace shardwise::detail {
+namespace {
+
+std::string read_style(const Entry& entry) {
+  std::string style = entry.word();
+  if (style != "column" && style != "row" && style != "vocab") {
+    entry.reject("the styles are column, row and vocab");
+  }
+  return style;
+}
+
+void read_option(const Entry& option, PlanEntry& plan) {
+  const std::string key = keyword(option.key);
+  if (key == "style") {
+    plan.style = read_style(option);
+  } else if (key == "group") {
+    plan.group = option.name();
+  } else if (key == "pieces") {
+    plan.pieces = option.count();
+  } else if (key == "segments") {
+    for (const Entry& item : option.items()) plan.segments.push_back(item.count());
+  } else if (key == "sequence_dim") {
+    plan.sequence_dim = option.integer();
+    if (!plan.sequence_dim && !option.is_null()) option.reject("give a dimension, such as 1");
+  } else if (key == "gather_output") {
+    plan.gather_output = option.boolean();
+  } else if (key == "input_is_parallel") {
+    plan.input_is_parallel = option.boolean();
+  } else {
+    option.unknown({"style", "group", "pieces", "segments", "sequence_dim", "gather_output",
+                    "input_is_parallel"});
+  }
+}
+
+}  // namespace
+
+PlanEntry read_plan_entry(const Entry& entry) {
+  PlanEntry plan{.pattern = entry.key, .style = {}};
+  if (!entry.value.IsMap()) {
+    plan.style = read_style(entry);
+    return plan;
+  }
+  for (const Entry& option : entry.entries(Entry::Keys::Keywords)) read_option(option, plan);
+  if (plan.style.empty()) {
+    entry.fail("`" + entry.key + "` has no style; add `style: column`, `row` or `vocab`");
+  }
+  return plan;
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "shardwise/config/layout.h"
+
+namespace shardwise::detail {
+
+constexpr int64_t kMaxRanks = 1 << 20;
+constexpr size_t kMaxNames = 64;  // of axes, and of groups
+
+/// Whether `name` is one of world, data, model and tensor.
+bool is_mode_name(const std::string& name);
+
+/// Throws `ConfigError` at the place where `key` was read, if it came from a file.
+[[noreturn]] void reject(const Layout& layout, const std::string& key, const std::string& problem);
+
+/// Checks all that does not depend on the number of ranks, for layouts from files and from code.
+void validate(const Layout& layout);
+
+}  // namespace shardwise::detail
