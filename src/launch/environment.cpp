@@ -1,0 +1,136 @@
+#include "launch/environment.h"
+
+#include <vector>
+
+#include "config/validation.h"
+#include "shardwise/errors.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+/// The names under which one kind of launcher gives its values.
+struct Family {
+  const char* rank;
+  const char* size;
+  const char* local_rank;
+  const char* local_size;
+  std::vector<const char*> job_id;
+};
+
+const Family kTorchrun = {
+    "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", {"TORCHELASTIC_RUN_ID"}};
+const Family kOpenMpi = {"OMPI_COMM_WORLD_RANK",
+                         "OMPI_COMM_WORLD_SIZE",
+                         "OMPI_COMM_WORLD_LOCAL_RANK",
+                         "OMPI_COMM_WORLD_LOCAL_SIZE",
+                         {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}};
+const Family kMpich = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {}};
+const Family kSlurm = {
+    "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", {"SLURM_JOB_ID", "SLURM_STEP_ID"}};
+
+class Reader {
+ public:
+  explicit Reader(const Variables& variables) : variables_(variables) {}
+
+  std::string text(const char* name) const {
+    const char* value = variables_(name);
+    return value == nullptr ? "" : value;
+  }
+  bool has(const char* name) const { return !text(name).empty(); }
+
+  std::optional<int> number(const char* name, int64_t least, int64_t most) const {
+    if (!has(name)) return std::nullopt;
+    const auto value = parse_number<int>(text(name));
+    if (!value || *value < least || *value > most) {
+      throw ConfigError(concat("the variable ", name, " is `", text(name),
+                               "`; set it to a whole number from ", least, " to ", most));
+    }
+    return value;
+  }
+
+ private:
+  const Variables& variables_;
+};
+
+const Family* find_family(const Reader& reader) {
+  // A batch script has SLURM_PROCID too, even without srun; only a step has its own task count.
+  const bool in_step = reader.has(kSlurm.size);
+  for (const Family* family : {&kTorchrun, &kOpenMpi, &kMpich}) {
+    if (!reader.has(family->rank) && !reader.has(family->size)) continue;
+    // `srun --mpi=pmi2` sets PMI_RANK as well, but not MPICH's own variables.
+    if (family == &kMpich && in_step && !reader.has(kMpich.local_rank)) continue;
+    return family;
+  }
+  if (!in_step && reader.has("PMI_ID") && reader.has("PMI_PORT")) {
+    throw ConfigError("MPICH's port mode (PMI_PORT) gives no rank count; run without -pmi-port");
+  }
+  return in_step ? &kSlurm : nullptr;
+}
+
+/// The first host of a Slurm list: "n007" of "n[007-009,012],m1".
+std::string first_host(const std::string& list) {
+  std::string host;
+  for (size_t i = 0; i < list.size() && list[i] != ','; ++i) {
+    if (list[i] != '[') {
+      host += list[i];
+      continue;
+    }
+    const size_t close = list.find(']', i);
+    if (close == std::string::npos) {
+      throw ConfigError("cannot read SLURM_STEP_NODELIST `" + list + "`; set MASTER_ADDR");
+    }
+    host += list.substr(i + 1, list.find_first_of("-,]", i) - i - 1);
+    i = close;
+  }
+  return host;
+}
+
+std::string master_address(const Reader& reader, const Family& family, int size) {
+  if (reader.has("MASTER_ADDR")) return reader.text("MASTER_ADDR");
+  if (reader.number(family.local_size, 1, kMaxRanks) == size) return "127.0.0.1";
+  if (&family == &kSlurm && reader.has("SLURM_STEP_NODELIST")) {
+    const std::string hosts = reader.text("SLURM_STEP_NODELIST");
+    return first_host(hosts) == hosts ? "127.0.0.1" : first_host(hosts);
+  }
+  throw ConfigError(concat(family.size, " is ", size,
+                           " but MASTER_ADDR is not set; set it to the host of rank 0"));
+}
+
+/// A port that all of a job's ranks arrive at and other jobs seldom do, below the ephemeral range.
+uint16_t port_for(const std::string& job_id) {
+  if (job_id.empty()) return 29500;
+  uint32_t hash = 0;
+  for (const unsigned char letter : job_id) hash = (hash * 257 + letter) % 11987;
+  return 20000 + hash;
+}
+
+}  // namespace
+
+std::optional<Launch> detect_launch(const Variables& variables) {
+  const Reader reader(variables);
+  const Family* family = find_family(reader);
+  if (family == nullptr) return std::nullopt;
+  if (!reader.has(family->rank) || !reader.has(family->size)) {
+    const bool has_rank = reader.has(family->rank);
+    throw ConfigError(concat("the variable ", has_rank ? family->rank : family->size,
+                             " is set but ", has_rank ? family->size : family->rank,
+                             " is not; set both, or neither"));
+  }
+
+  Launch launch;
+  launch.size = *reader.number(family->size, 1, kMaxRanks);
+  launch.rank = *reader.number(family->rank, 0, launch.size - 1);
+  launch.local_rank = reader.number(family->local_rank, 0, kMaxRanks);
+  if (launch.size == 1) return launch;
+  for (const char* name : family->job_id) {
+    if (reader.has(name)) launch.job_id += reader.text(name) + ".";
+  }
+  launch.master_address = master_address(reader, *family, launch.size);
+  launch.master_port = reader.number("MASTER_PORT", 1, 65535).value_or(port_for(launch.job_id));
+  launch.store_is_served =
+      family == &kTorchrun && reader.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
+  return launch;
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace shardwise::detail {
+
+/// This process's place in a job, as its launcher gave it.
+struct Launch {
+  int rank = 0;
+  int size = 1;
+  std::optional<int> local_rank;
+  std::string master_address;
+  uint16_t master_port = 0;
+  /// Whether the launcher serves the store. If not, rank 0 does.
+  bool store_is_served = false;
+  /// Keeps this job's keys apart from another's in the same store.
+  std::string job_id;
+};
+
+/// Gives an environment variable's value, or null.
+using Variables = std::function<const char*(const char*)>;
+
+/// Reads one launcher's variables: the first that is present of RANK and WORLD_SIZE (torchrun,
+/// `shardwise run`), Open MPI, MPICH and a Slurm step. An inner launcher inherits an outer one's
+/// variables, hence the order. Empty without a launcher. Throws `ConfigError`.
+std::optional<Launch> detect_launch(const Variables& variables);
+
+}  // namespace shardwise::detail

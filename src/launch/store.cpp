@@ -1,0 +1,116 @@
+#include "launch/store.h"
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include <map>
+#include <mutex>
+
+#include "launch/store_server.h"
+#include "shardwise/errors.h"
+#include "transport/courier.h"
+#include "transport/roll_call.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+/// The longest that a process which serves the store outstays its own work.
+constexpr double kLingerSeconds = 30;
+constexpr double kLingerAfterFailureSeconds = 1;
+
+std::string lease_key(int rank) { return concat("released/", rank); }
+
+/// The stores that this process serves, and the jobs that rely on them.
+class Host {
+ public:
+  static Host& instance() {
+    static Host host;
+    return host;
+  }
+
+  void serve(const std::string& address, uint16_t port) {
+    const std::lock_guard lock(mutex_);
+    if (!servers_.contains(port)) servers_[port] = serve_store(address, listen_on(address, port));
+  }
+
+  void stay_for(const Job& job, int world_size) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(guests_,
+                  [](const Guests& earlier) { return earlier.store->check(earlier.keys); });
+    Guests guests{job.store, {}, job.health->failure_flag()};
+    for (int rank = 1; rank < world_size; ++rank) guests.keys.push_back(lease_key(rank));
+    guests_.push_back(std::move(guests));
+  }
+
+  ~Host() {
+    const Deadline limit(kLingerSeconds);
+    const Deadline short_limit(kLingerAfterFailureSeconds);
+    try {
+      for (const Guests& guests : guests_) {
+        while (!guests.store->check(guests.keys) &&
+               !(*guests.failed ? short_limit : limit).passed()) {
+          std::this_thread::sleep_for(std::chrono::milliseconds(10));
+        }
+      }
+    } catch (const std::exception&) {
+      return;  // a broken store serves nobody
+    }
+  }
+
+ private:
+  struct Guests {
+    c10::intrusive_ptr<c10d::Store> store;
+    std::vector<std::string> keys;
+    std::shared_ptr<const std::atomic<bool>> failed;
+  };
+
+  std::mutex mutex_;
+  std::map<uint16_t, std::shared_ptr<void>> servers_;
+  std::vector<Guests> guests_;
+};
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, double timeout_seconds) {
+  if (launch.rank == 0 && !launch.store_is_served) {
+    Host::instance().serve(launch.master_address, launch.master_port);
+  }
+  c10d::TCPStoreOptions options;
+  options.port = launch.master_port;
+  options.waitWorkers = false;
+  options.timeout = Deadline(std::min(timeout_seconds + kStoreGraceSeconds, 1e6)).left();
+  const auto store = std::make_shared<c10::intrusive_ptr<c10d::Store>>();
+  const Deadline deadline(timeout_seconds);
+  try {
+    Courier().run(
+        [store, options, host = launch.master_address] {
+          *store = c10::make_intrusive<c10d::TCPStore>(host, options);
+        },
+        [&] {
+          if (deadline.passed()) throw Stall(concat("no answer in ", timeout_seconds, " s"));
+        });
+  } catch (const std::exception& error) {
+    throw PeerError(concat("start-up (rank ", launch.rank, "): cannot reach ",
+                           launch.store_is_served ? "the launcher" : "rank 0", " at ",
+                           launch.master_address, ":", launch.master_port, " (", first_line(error),
+                           "); check that it runs, and MASTER_ADDR and MASTER_PORT"));
+  }
+  return c10::make_intrusive<c10d::PrefixStore>(launch.job_id, *store);
+}
+
+std::shared_ptr<void> lease_store(const Job& job, int world_size) {
+  if (job.rank == 0) {
+    Host::instance().stay_for(job, world_size);
+    return nullptr;
+  }
+  return {nullptr, [store = job.store, rank = job.rank](void*) {
+            try {
+              store->set(lease_key(rank), "");  // needs no answer, so it cannot block
+            } catch (const std::exception&) {
+              return;  // rank 0 has gone already
+            }
+          }};
+}
+
+}  // namespace shardwise::detail

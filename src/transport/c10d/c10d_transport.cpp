@@ -1,0 +1,212 @@
+// Backends differ in the dtypes they take, in how they round and in what they do with NaN. So data
+// moves as bytes, and a backend reduces only where all agree. Otherwise each rank receives its
+// part from every rank and reduces that itself, in rank order, which moves no more bytes.
+
+#include "transport/c10d/c10d_transport.h"
+
+#include <ATen/Functions.h>
+#include <ATen/OpMathType.h>
+
+#include <algorithm>
+
+namespace shardwise::detail {
+namespace {
+
+/// Up to this many bytes from all ranks together, one gather beats two smaller collectives.
+constexpr int64_t kGatherLimit = 64 << 10;
+
+/// A contiguous tensor's memory as one dimension of bytes.
+at::Tensor as_bytes(const at::Tensor& x) { return x.as_strided({x.numel()}, {1}).view(at::kByte); }
+
+std::vector<at::Tensor> parts_of(const at::Tensor& x, Cut cut) {
+  return x.split_with_sizes(cut.sizes, cut.dim);
+}
+
+/// Whether the parts of `x` already lie one after another in memory.
+bool parts_are_flat(const at::Tensor& x, Cut cut) {
+  const auto outer = x.sizes().slice(0, cut.dim);
+  return std::all_of(outer.begin(), outer.end(), [](int64_t size) { return size == 1; });
+}
+
+bool is_even(Cut cut) {
+  return std::adjacent_find(cut.sizes.begin(), cut.sizes.end(), std::not_equal_to()) ==
+         cut.sizes.end();
+}
+
+/// The parts of `x` one after another, in one dimension.
+at::Tensor pack(const at::Tensor& x, Cut cut) {
+  if (parts_are_flat(x, cut)) return x.view(-1);
+  at::Tensor flat = at::empty({x.numel()}, x.options());
+  int64_t offset = 0;
+  for (const at::Tensor& part : parts_of(x, cut)) {
+    flat.narrow(0, offset, part.numel()).view(part.sizes()).copy_(part);
+    offset += part.numel();
+  }
+  return flat;
+}
+
+/// Fills the parts of `x` from `flat`, where they start `pitch` apart, or follow on if that is 0.
+void unpack(const at::Tensor& flat, int64_t pitch, const at::Tensor& x, Cut cut) {
+  int64_t offset = 0;
+  for (const at::Tensor& part : parts_of(x, cut)) {
+    part.copy_(flat.narrow(0, offset, part.numel()).view(part.sizes()));
+    offset += pitch > 0 ? pitch : part.numel();
+  }
+}
+
+std::vector<int64_t> part_bytes(const at::Tensor& x, Cut cut) {
+  const auto unit = x.numel() == 0 ? 0 : static_cast<int64_t>(x.nbytes()) / x.size(cut.dim);
+  std::vector<int64_t> bytes;
+  for (const int64_t size : cut.sizes) bytes.push_back(size * unit);
+  return bytes;
+}
+
+/// Reduces the rows of `rows`, which it may overwrite, into `out`.
+void reduce_rows(const at::Tensor& rows, const at::Tensor& out, ReduceOp op) {
+  at::Tensor total = rows[0].to(at::toOpMathType(rows.scalar_type()));
+  for (int64_t row = 1; row < rows.size(0); ++row) {
+    if (op == ReduceOp::Min) {
+      at::minimum_out(total, total, rows[row]);
+    } else if (op == ReduceOp::Max) {
+      at::maximum_out(total, total, rows[row]);
+    } else if (op == ReduceOp::Product) {
+      total.mul_(rows[row]);
+    } else {
+      total.add_(rows[row]);
+    }
+  }
+  if (op == ReduceOp::Mean) total.div_(rows.size(0));
+  out.view(-1).copy_(total);
+}
+
+class C10dTransport final : public Transport {
+ public:
+  C10dTransport(std::unique_ptr<Link> link, int rank, int size, bool reduce_in_float32)
+      : link_(std::move(link)), rank_(rank), size_(size), reduce_in_float32_(reduce_in_float32) {}
+
+  std::string name() const override { return link_->name(); }
+
+  void meet(Digest digest) override { link_->meet(digest); }
+
+  void all_reduce(Digest digest, const at::Tensor& in, const at::Tensor& out,
+                  ReduceOp op) override {
+    compare(digest);
+    if (in.numel() == 0) return;
+    if (static_cast<int64_t>(in.nbytes()) * size_ <= kGatherLimit && !backend_is_quick(in, op)) {
+      const at::Tensor rows = at::empty({size_, in.numel()}, in.options());
+      gather_equal(in, rows);
+      reduce_rows(rows, out, op);
+    } else if (backend_sums(in, op)) {
+      if (!out.is_same(in)) out.copy_(in);
+      link_->run([tensors = std::vector{out.view(-1)}](c10d::Backend& backend) mutable {
+        return backend.allreduce(tensors);
+      });
+      if (op == ReduceOp::Mean) out.div_(size_);
+    } else {
+      std::vector<int64_t> sizes(size_, in.numel() / size_);
+      for (int64_t rank = 0; rank < in.numel() % size_; ++rank) ++sizes[rank];
+      const at::Tensor slice = at::empty({sizes[rank_]}, in.options());
+      reduce_scatter(kUnchecked, in.view(-1), {0, sizes}, slice, op);
+      all_gather(kUnchecked, slice, out.view(-1), {0, sizes});
+    }
+  }
+
+  void reduce_scatter(Digest digest, const at::Tensor& in, Cut cut, const at::Tensor& out,
+                      ReduceOp op) override {
+    compare(digest);
+    if (in.numel() == 0) return;
+    at::Tensor packed = pack(in, cut);
+    if (backend_is_quick(in, op) && is_even(cut)) {
+      link_->run([packed, flat = out.view(-1)](c10d::Backend& backend) mutable {
+        return backend._reduce_scatter_base(flat, packed);
+      });
+      if (op == ReduceOp::Mean) out.div_(size_);
+      return;
+    }
+    const at::Tensor rows = at::empty({size_, out.numel()}, in.options());
+    swap_bytes(packed, part_bytes(in, cut), rows,
+               std::vector(size_, static_cast<int64_t>(out.nbytes())));
+    reduce_rows(rows, out, op);
+  }
+
+  void all_gather(Digest digest, const at::Tensor& in, const at::Tensor& out, Cut cut) override {
+    compare(digest);
+    if (out.numel() == 0) return;
+    if (is_even(cut) && parts_are_flat(out, cut)) return gather_equal(in, out);
+    const int64_t pitch =
+        out.numel() / out.size(cut.dim) * *std::max_element(cut.sizes.begin(), cut.sizes.end());
+    at::Tensor padded = in;
+    if (in.numel() < pitch) {
+      padded = at::empty({pitch}, in.options());
+      as_bytes(padded).zero_();
+      padded.narrow(0, 0, in.numel()).copy_(in.view(-1));
+    }
+    const at::Tensor flat = at::empty({size_ * pitch}, in.options());
+    gather_equal(padded, flat);
+    unpack(flat, pitch, out, cut);
+  }
+
+  void all_to_all(Digest digest, const at::Tensor& in, Cut in_cut, const at::Tensor& out,
+                  Cut out_cut) override {
+    compare(digest);
+    const bool direct = parts_are_flat(out, out_cut);
+    const at::Tensor flat = direct ? out : at::empty({out.numel()}, out.options());
+    swap_bytes(pack(in, in_cut), part_bytes(in, in_cut), flat, part_bytes(out, out_cut));
+    if (!direct) unpack(flat, 0, out, out_cut);
+  }
+
+  void broadcast(Digest digest, const at::Tensor& x, int root) override {
+    compare(digest);
+    if (x.numel() == 0) return;
+    link_->run([tensors = std::vector{as_bytes(x)}, root](c10d::Backend& backend) mutable {
+      c10d::BroadcastOptions options;
+      options.rootRank = root;
+      return backend.broadcast(tensors, options);
+    });
+  }
+
+ private:
+  void compare(Digest digest) {
+    if (digest != kUnchecked) link_->meet(digest);
+  }
+
+  bool backend_sums(const at::Tensor& x, ReduceOp op) const {
+    if (op != ReduceOp::Sum && op != ReduceOp::Mean) return false;
+    const auto dtype = x.scalar_type();
+    if (dtype == at::kHalf || dtype == at::kBFloat16) return !reduce_in_float32_;
+    return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kInt || dtype == at::kLong;
+  }
+
+  /// Whether the backend's own sum is the best choice at every size.
+  bool backend_is_quick(const at::Tensor& x, ReduceOp op) const {
+    return link_->has_reduce_scatter() && backend_sums(x, op);
+  }
+
+  void gather_equal(const at::Tensor& in, const at::Tensor& out) {
+    link_->run([in = as_bytes(in), out = as_bytes(out)](c10d::Backend& backend) mutable {
+      return backend._allgather_base(out, in);
+    });
+  }
+
+  void swap_bytes(const at::Tensor& in, std::vector<int64_t> sent, const at::Tensor& out,
+                  std::vector<int64_t> received) {
+    link_->run([in = as_bytes(in), out = as_bytes(out), sent = std::move(sent),
+                received = std::move(received)](c10d::Backend& backend) mutable {
+      return backend.alltoall_base(out, in, received, sent);
+    });
+  }
+
+  std::unique_ptr<Link> link_;
+  int rank_;
+  int size_;
+  bool reduce_in_float32_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_c10d_transport(std::unique_ptr<Link> link, int rank, int size,
+                                               bool reduce_in_float32) {
+  return std::make_unique<C10dTransport>(std::move(link), rank, size, reduce_in_float32);
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "transport/c10d/link.h"
+#include "transport/transport.h"
+
+namespace shardwise::detail {
+
+/// The transport over any c10d backend.
+std::unique_ptr<Transport> make_c10d_transport(std::unique_ptr<Link> link, int rank, int size,
+                                               bool reduce_in_float32);
+
+}  // namespace shardwise::detail

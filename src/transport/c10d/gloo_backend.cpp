@@ -1,0 +1,51 @@
+// The only file that sees Gloo's headers, or their stand-ins.
+
+#include "transport/c10d/gloo_backend.h"
+
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+#include <sched.h>
+
+#include <cstdlib>
+
+namespace shardwise::detail {
+namespace {
+
+/// Threads started while this lives do not push others off their core when they wake.
+///
+/// Gloo's socket thread spins on a lock that the sending thread holds. If it has just displaced
+/// that thread, it spins until the next scheduler tick: milliseconds for each message.
+class PoliteThreads {
+ public:
+  PoliteThreads() : changed_(sched_getscheduler(0) == SCHED_OTHER && use(SCHED_BATCH)) {}
+  PoliteThreads(const PoliteThreads&) = delete;
+  PoliteThreads& operator=(const PoliteThreads&) = delete;
+  ~PoliteThreads() {
+    if (changed_) use(SCHED_OTHER);
+  }
+
+ private:
+  static bool use(int policy) {
+    const sched_param parameters{};
+    return sched_setscheduler(0, policy, &parameters) == 0;  // 0 is this thread alone
+  }
+  bool changed_;
+};
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Backend> connect_gloo(const c10::intrusive_ptr<c10d::Store>& store,
+                                               int rank, int size, const std::string& address,
+                                               std::chrono::milliseconds timeout) {
+  using Gloo = c10d::ProcessGroupGloo;
+  std::optional<PoliteThreads> polite(std::in_place);
+  const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");
+  const bool chosen = interfaces != nullptr && *interfaces != '\0';
+  auto options = chosen ? Gloo::Options::create_default(timeout) : Gloo::Options::create(timeout);
+  if (!chosen) options->devices.push_back(Gloo::createDeviceForHostname(address));
+  polite.reset();
+  options->threads = 1;  // a group runs one collective at a time
+  return c10::make_intrusive<Gloo>(store, rank, size, options);
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <thread>
+
+namespace shardwise::detail {
+
+/// A thread for calls into c10d that block and cannot be interrupted. The caller waits for them
+/// in a way that can be: it may give up, and leave the thread behind.
+class Courier {
+ public:
+  Courier();
+  Courier(const Courier&) = delete;
+  Courier& operator=(const Courier&) = delete;
+  /// Never waits for an errand that was given up.
+  ~Courier();
+
+  /// Runs `errand` and rethrows what it throws, calling `poll` after each `kPollInterval`. If
+  /// `poll` throws, the errand is abandoned and the courier is spent. So an errand must own all
+  /// that it uses, and that is then never freed.
+  void run(std::function<void()> errand, const std::function<void()>& poll);
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+  std::thread thread_;
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,41 @@
+#include "transport/health.h"
+
+#include "util/text.h"
+
+namespace shardwise::detail {
+
+void Health::fail(const std::string& cause) {
+  const std::lock_guard lock(mutex_);
+  if (failed()) return;
+  cause_ = cause;
+  failed_->store(true, std::memory_order_release);
+  if (board_) board_->post_failure(cause);
+}
+
+std::optional<std::string> Health::trouble(std::span<const int> awaited) const {
+  if (!board_) return std::nullopt;
+  std::optional<std::string> departure;
+  for (const int rank : awaited) {
+    departure = board_->departure(rank);
+    if (departure) break;
+  }
+  // Read last and preferred: a rank that left over a failure posted that first.
+  if (const auto failure = board_->failure()) return "the job failed first at: " + *failure;
+  return departure;
+}
+
+std::string Health::timeout_text(std::span<const int> absent) const {
+  return concat("timed out after ", timeout_seconds_, " s waiting for ",
+                absent.empty() ? "the other ranks" : name_ranks(absent),
+                "; every rank of a group must make the same calls (raise `timeout_seconds` if a "
+                "rank is only slow)");
+}
+
+void Watch::check(std::span<const int> awaited) {
+  health_.check();
+  const auto trouble = health_.trouble(awaited);
+  if (trouble && troubled_) throw Stall(*trouble);
+  troubled_ = trouble.has_value();
+}
+
+}  // namespace shardwise::detail

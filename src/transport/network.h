@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace shardwise::detail {
+
+/// Whether `host` is written as a loopback address. A host name that only resolves to one is not:
+/// other hosts may know that name by a real address.
+bool is_loopback(const std::string& host);
+
+/// The address at which this host can be reached by ranks that reach `master`.
+std::string own_address(const std::string& master);
+
+struct Listener {
+  int descriptor;
+  uint16_t port;
+};
+
+/// Listens on the loopback address `host`, or on every interface if `host` is not one. Port 0
+/// takes a free one. Throws `ConfigError`.
+Listener listen_on(const std::string& host, uint16_t port);
+
+}  // namespace shardwise::detail

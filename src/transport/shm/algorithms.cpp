@@ -1,0 +1,131 @@
+#include "transport/shm/algorithms.h"
+
+namespace shardwise::detail {
+namespace {
+
+/// Up to this many bytes, one meeting beats the smaller traffic of slicing.
+constexpr size_t kWholeLimit = 16 << 10;
+
+size_t longest(std::span<const Block> parts) {
+  size_t bytes = 0;
+  for (const Block& part : parts) bytes = std::max(bytes, part.bytes());
+  return bytes;
+}
+
+/// Calls `round(offset)` for each `step` of `total` bytes, and once if there are none: an empty
+/// call meets too. The first round may still change `total`.
+template <typename Round>
+void in_rounds(const size_t& total, size_t step, Round round) {
+  size_t offset = 0;
+  do {
+    round(offset);
+    offset += step;
+  } while (offset < total);
+}
+
+}  // namespace
+
+size_t ShmAlgorithms::share() const {
+  return boxes_.capacity() / boxes_.size() / Mailboxes::kAlignment * Mailboxes::kAlignment;
+}
+
+void ShmAlgorithms::combine(Kernel kernel, size_t offset, const std::byte* own, size_t bytes,
+                            std::byte* out) {
+  for (int rank = 0; rank < boxes_.size(); ++rank) sources_[rank] = boxes_.inbox(rank) + offset;
+  sources_[boxes_.rank()] = own;
+  kernel(out, sources_.data(), boxes_.size(), bytes);
+}
+
+void ShmAlgorithms::all_reduce(Digest digest, Block in, std::byte* out, Kernel kernel) {
+  // Between two ranks, slicing moves no fewer bytes.
+  if (boxes_.size() == 2 || in.bytes() <= kWholeLimit) {
+    all_reduce_whole(digest, in, out, kernel);
+  } else {
+    all_reduce_sliced(digest, in, out, kernel);
+  }
+}
+
+// Every rank publishes a piece, and reduces all ranks' pieces straight into its output.
+void ShmAlgorithms::all_reduce_whole(Digest digest, Block in, std::byte* out, Kernel kernel) {
+  const size_t step = boxes_.capacity();
+  in_rounds(in.bytes(), step, [&](size_t offset) {
+    in.read(offset, step, boxes_.outbox());
+    boxes_.exchange(digest);
+    combine(kernel, 0, in.data + offset, in.available(offset, step), out + offset);
+  });
+}
+
+// A piece is cut into one slice a rank. In one round each rank reduces its own slice, and in the
+// next it publishes the result, so a rank reads twice the piece however many ranks there are.
+void ShmAlgorithms::all_reduce_sliced(Digest digest, Block in, std::byte* out, Kernel kernel) {
+  const size_t size = boxes_.size();
+  const size_t me = boxes_.rank();
+  const size_t step = share() * size;
+  const Block result = Block::flat(out, in.bytes());
+  in_rounds(in.bytes(), step, [&](size_t offset) {
+    const size_t unit = size * Mailboxes::kAlignment;
+    const size_t slice = (in.available(offset, step) + unit - 1) / unit * Mailboxes::kAlignment;
+    for (size_t rank = 0; rank < size; ++rank) {
+      if (rank != me) in.read(offset + rank * slice, slice, boxes_.outbox() + rank * slice);
+    }
+    boxes_.exchange(digest);
+    if (const size_t bytes = in.available(offset + me * slice, slice); bytes > 0) {
+      combine(kernel, me * slice, in.data + offset + me * slice, bytes, boxes_.outbox());
+    }
+    boxes_.exchange(digest);
+    for (size_t rank = 0; rank < size; ++rank) {
+      result.write(offset + rank * slice, slice, boxes_.inbox(static_cast<int>(rank)));
+    }
+  });
+}
+
+void ShmAlgorithms::reduce_scatter(Digest digest, std::span<const Block> parts, std::byte* out,
+                                   Kernel kernel) {
+  const int me = boxes_.rank();
+  const size_t step = share();
+  const Block& mine = parts[me];
+  in_rounds(longest(parts), step, [&](size_t offset) {
+    for (int rank = 0; rank < boxes_.size(); ++rank) {
+      // Kernels take flat sources, so a strided part of our own goes through the box as well.
+      if (rank == me && mine.is_flat()) continue;
+      parts[rank].read(offset, step, boxes_.outbox() + rank * step);
+    }
+    boxes_.exchange(digest);
+    if (const size_t bytes = mine.available(offset, step); bytes > 0) {
+      const std::byte* own = mine.is_flat() ? mine.data + offset : boxes_.inbox(me) + me * step;
+      combine(kernel, me * step, own, bytes, out + offset);
+    }
+  });
+}
+
+void ShmAlgorithms::all_gather(Digest digest, Block in, std::span<const Block> parts) {
+  const int me = boxes_.rank();
+  const size_t step = boxes_.capacity();
+  in_rounds(longest(parts), step, [&](size_t offset) {
+    in.read(offset, step, boxes_.outbox());
+    boxes_.exchange(digest);
+    for (int rank = 0; rank < boxes_.size(); ++rank) {
+      if (rank != me) parts[rank].write(offset, step, boxes_.inbox(rank));
+    }
+    if (parts[me].data != in.data && offset < in.bytes()) {
+      parts[me].write(offset, step, in.data + offset);
+    }
+  });
+}
+
+void ShmAlgorithms::all_to_all(Digest digest, std::span<const Block> sent,
+                               std::span<const Block> received) {
+  const size_t step = share();
+  size_t total = longest(sent);  // of any rank, after the first round
+  in_rounds(total, step, [&](size_t offset) {
+    for (int rank = 0; rank < boxes_.size(); ++rank) {
+      sent[rank].read(offset, step, boxes_.outbox() + rank * step);
+    }
+    total = boxes_.exchange(digest, total);
+    for (int rank = 0; rank < boxes_.size(); ++rank) {
+      received[rank].write(offset, step, boxes_.inbox(rank) + boxes_.rank() * step);
+    }
+  });
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <span>
+
+#include "transport/shm/block.h"
+#include "transport/shm/kernels.h"
+#include "transport/shm/mailboxes.h"
+
+namespace shardwise::detail {
+
+/// Collectives on raw bytes, in as many rounds of `Mailboxes` as the data needs. The first round
+/// carries the digest along with its data. Sums run in rank order, so all ranks get the same bits.
+/// `parts` holds one block for each rank.
+class ShmAlgorithms {
+ public:
+  explicit ShmAlgorithms(Mailboxes& boxes) : boxes_(boxes), sources_(boxes.size()) {}
+
+  /// `out` may be `in`.
+  void all_reduce(Digest digest, Block in, std::byte* out, Kernel kernel);
+  /// `out` gets the reduction of every rank's `parts[this rank]`.
+  void reduce_scatter(Digest digest, std::span<const Block> parts, std::byte* out, Kernel kernel);
+  /// `parts[r]` gets rank r's `in`. This rank's part may be `in` itself.
+  void all_gather(Digest digest, Block in, std::span<const Block> parts);
+  /// `received[r]` gets rank r's `sent[this rank]`.
+  void all_to_all(Digest digest, std::span<const Block> sent, std::span<const Block> received);
+
+ private:
+  void all_reduce_whole(Digest digest, Block in, std::byte* out, Kernel kernel);
+  void all_reduce_sliced(Digest digest, Block in, std::byte* out, Kernel kernel);
+  /// Reduces what every peer left at `offset` of its box with this rank's `own`.
+  void combine(Kernel kernel, size_t offset, const std::byte* own, size_t bytes, std::byte* out);
+  /// An outbox's room for each destination.
+  size_t share() const;
+
+  Mailboxes& boxes_;
+  std::vector<const std::byte*> sources_;
+};
+
+}  // namespace shardwise::detail

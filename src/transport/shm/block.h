@@ -1,0 +1,56 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+
+namespace shardwise::detail {
+
+/// Rows of equal length at equal distances, read as one run of bytes. A slice of a contiguous
+/// tensor along any dimension is one, so inner dimensions need no transposed copy.
+struct Block {
+  std::byte* data = nullptr;
+  size_t rows = 0;
+  size_t row_bytes = 0;
+  size_t stride = 0;
+
+  static Block flat(std::byte* data, size_t bytes) { return {data, 1, bytes, bytes}; }
+
+  size_t bytes() const { return rows * row_bytes; }
+  bool is_flat() const { return rows <= 1 || row_bytes == stride; }
+  /// How many of the `limit` bytes from `offset` on exist.
+  size_t available(size_t offset, size_t limit) const {
+    return offset < bytes() ? std::min(limit, bytes() - offset) : 0;
+  }
+
+  /// Copies up to `limit` bytes from `offset` on to `to`.
+  void read(size_t offset, size_t limit, std::byte* to) const {
+    for_each_run(offset, limit, [=](std::byte* run, size_t done, size_t length) {
+      std::memcpy(to + done, run, length);
+    });
+  }
+
+  /// Fills up to `limit` bytes from `offset` on.
+  void write(size_t offset, size_t limit, const std::byte* from) const {
+    for_each_run(offset, limit, [=](std::byte* run, size_t done, size_t length) {
+      std::memcpy(run, from + done, length);
+    });
+  }
+
+ private:
+  template <typename Visit>
+  void for_each_run(size_t offset, size_t limit, Visit visit) const {
+    const size_t total = available(offset, limit);
+    if (total == 0) return;
+    if (is_flat()) return visit(data + offset, 0, total);
+    size_t row = offset / row_bytes;
+    size_t column = offset % row_bytes;
+    for (size_t done = 0; done < total; ++row, column = 0) {
+      const size_t length = std::min(row_bytes - column, total - done);
+      visit(data + row * stride + column, done, length);
+      done += length;
+    }
+  }
+};
+
+}  // namespace shardwise::detail

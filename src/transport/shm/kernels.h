@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "shardwise/parallel/reduce_op.h"
+
+namespace shardwise::detail {
+
+enum class Element {
+  UInt8,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  Half,
+  BFloat16,
+  Float,
+  Double,
+  ComplexFloat,
+  ComplexDouble
+};
+
+/// Combines `count` sources of `bytes` each into `out`, in the order given. 16-bit floats are
+/// combined in float32 and rounded once. `out` may be one of the sources.
+using Kernel = void (*)(std::byte* out, const std::byte* const* sources, int count, size_t bytes);
+
+/// The kernels compiled for one instruction set. All sets give the same bits.
+struct KernelSet {
+  const char* name;
+  /// Null where the operation has no meaning: `Mean` of integers, `Min` or `Max` of complex.
+  Kernel (*find)(Element, ReduceOp);
+};
+
+/// The sets that this processor can run, fastest first.
+const std::vector<KernelSet>& kernel_sets();
+
+Kernel find_portable_kernel(Element element, ReduceOp op);
+Kernel find_avx2_kernel(Element element, ReduceOp op);
+Kernel find_avx512_kernel(Element element, ReduceOp op);
+
+}  // namespace shardwise::detail

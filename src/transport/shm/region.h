@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+
+#include "transport/board.h"
+
+namespace shardwise::detail {
+
+/// Where in a host's segment one group's mailboxes lie.
+struct Region {
+  size_t offset;
+  size_t capacity;  // of each buffer; a rank has two
+};
+
+/// Reserves a region for `size` ranks: a smaller one when room is short, or none.
+std::optional<Region> reserve_region(Board& board, int size);
+
+}  // namespace shardwise::detail

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace shardwise::detail {
+
+struct Unmapper {
+  size_t bytes;
+  void operator()(std::byte* address) const;
+};
+using Mapping = std::unique_ptr<std::byte, Unmapper>;
+
+/// A file in /dev/shm that a job's ranks on one host share. It has a name only during start-up.
+///
+/// Each rank holds a kernel lock on the byte at its own rank. The kernel drops it however the
+/// process ends, so the locks tell which ranks live, and a file without locks is abandoned.
+class Segment {
+ public:
+  /// 128 random bits as text: a name for `attach` that no other job has or can guess.
+  static std::string random_name();
+  /// Opens the segment, creating it if need be, and takes this rank's lock. Null on failure.
+  static std::unique_ptr<Segment> attach(const std::string& name, int rank);
+  /// Removes the segments of jobs that were killed during start-up.
+  static void remove_abandoned();
+
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+  ~Segment();
+
+  void remove_name();
+  bool is_locked_by(int rank) const;
+
+  /// The room left in the file system; unknown when that has no limit.
+  std::optional<size_t> free_bytes() const;
+  /// Takes the pages now, so that a full /dev/shm is a `false` here and not a SIGBUS later.
+  bool reserve(size_t offset, size_t bytes) const;
+  void release(size_t offset, size_t bytes) const;
+  /// Null on failure.
+  Mapping map(size_t offset, size_t bytes) const;
+
+ private:
+  Segment(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {}
+
+  int descriptor_;
+  std::string path_;
+};
+
+/// `bytes` rounded up to whole pages.
+size_t whole_pages(size_t bytes);
+
+}  // namespace shardwise::detail

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+
+// What transports tell the layer above, which knows the call and turns these into users' errors.
+namespace shardwise::detail {
+
+/// A hash of all that ranks must agree on in a call.
+using Digest = uint64_t;
+constexpr Digest kUnchecked = 0;
+
+/// The ranks' digests differ. All ranks throw it, before any output is written, and stay in step.
+struct Disagreement : std::exception {};
+
+/// A wait cannot end. The text says why; the ranks are out of step for good.
+struct Stall : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace shardwise::detail

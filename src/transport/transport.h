@@ -1,0 +1,46 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+
+#include "shardwise/parallel/reduce_op.h"
+#include "transport/signals.h"
+
+namespace shardwise::detail {
+
+/// A tensor's division among ranks: rank r's part is `sizes[r]` long on `dim`.
+struct Cut {
+  int64_t dim;
+  at::IntArrayRef sizes;
+};
+
+/// Moves one group's tensors. One thread at a time uses it.
+///
+/// Tensors are contiguous and outputs have their final shape. Reductions get uint8, signed
+/// integers, 16- to 64-bit floats and their complex forms, with an operation that suits them.
+/// Each call first compares `digest` between ranks, and throws `Disagreement` or `Stall`.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  virtual std::string name() const = 0;
+
+  /// Returns once every rank has come.
+  virtual void meet(Digest digest) = 0;
+  /// `out` may be `in`.
+  virtual void all_reduce(Digest digest, const at::Tensor& in, const at::Tensor& out,
+                          ReduceOp op) = 0;
+  virtual void reduce_scatter(Digest digest, const at::Tensor& in, Cut cut, const at::Tensor& out,
+                              ReduceOp op) = 0;
+  virtual void all_gather(Digest digest, const at::Tensor& in, const at::Tensor& out, Cut cut) = 0;
+  /// Part r of `in` goes to rank r; part r of `out` comes from rank r.
+  virtual void all_to_all(Digest digest, const at::Tensor& in, Cut in_cut, const at::Tensor& out,
+                          Cut out_cut) = 0;
+  virtual void broadcast(Digest digest, const at::Tensor& x, int root) = 0;
+};
+
+}  // namespace shardwise::detail
