@@ -1,0 +1,34 @@
+#pragma once
+
+#include <torch/ordered_dict.h>
+
+#include <string>
+#include <vector>
+
+#include "shardwise/layers/module_ref.h"
+#include "shardwise/parallel/process_group_manager.h"
+
+namespace shardwise {
+
+/// The model's parameters, each once. (The stock call repeats a tied one, which an optimizer
+/// would then step twice.)
+std::vector<at::Tensor> parameters(ModuleRef model);
+
+/// Gives every replica of each parameter and buffer the first replica's values, in place. Within
+/// each copy of the model, ranks also get the first rank's generator state. All ranks call it.
+void sync_parameters(ModuleRef model, const ProcessGroupManager& groups);
+
+/// Copies of the whole parameters, then buffers, under the one-process model's names. A tied
+/// tensor stands under each of its names. All ranks call it, and all get the result.
+torch::OrderedDict<std::string, at::Tensor> full_state(ModuleRef model,
+                                                       const ProcessGroupManager& groups);
+
+/// As `full_state`, for the gradients of the parameters that have one.
+torch::OrderedDict<std::string, at::Tensor> full_gradients(ModuleRef model,
+                                                           const ProcessGroupManager& groups);
+
+/// A table of each tensor's name, whole and local shape, placement and bytes on this rank. It does
+/// not communicate, so one rank may call it alone.
+std::string summary(ModuleRef model, const ProcessGroupManager& groups);
+
+}  // namespace shardwise

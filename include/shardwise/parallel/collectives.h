@@ -1,0 +1,96 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "shardwise/parallel/group.h"
+#include "shardwise/parallel/partition.h"
+#include "shardwise/parallel/pending.h"
+#include "shardwise/parallel/reduce_op.h"
+
+/// Plain collectives. They return new, detached tensors, in a group of one too, and only those
+/// with a trailing underscore change their input. Any strides and dtype are taken, channels-last
+/// stays channels-last, and negative dims count from the end. `root` is a rank within the group.
+///
+/// An `_async` form takes its turn in the group's one queue. Leave its input unchanged until
+/// `wait()`, which is also where its errors are thrown.
+namespace shardwise {
+
+/// The reduction of every rank's `x`, the same bits on all of them.
+at::Tensor all_reduce(const at::Tensor& x, const Group& group, ReduceOp op = ReduceOp::Sum);
+/// `all_reduce` into `x`, which it returns.
+at::Tensor all_reduce_(const at::Tensor& x, const Group& group, ReduceOp op = ReduceOp::Sum);
+
+/// Every rank's `x`, joined along `dim`. The lengths along `dim` may differ.
+at::Tensor all_gather(const at::Tensor& x, int64_t dim, const Group& group,
+                      const OptionalPartition& partition = {});
+/// Every rank's `x`, in rank order. The shapes may differ.
+std::vector<at::Tensor> all_gather_list(const at::Tensor& x, const Group& group);
+
+/// This rank's slice, along `dim`, of the sum of every rank's `x`.
+at::Tensor reduce_scatter(const at::Tensor& x, int64_t dim, const Group& group,
+                          const OptionalPartition& partition = {});
+/// The same, with another reduction.
+at::Tensor reduce_scatter(const at::Tensor& x, int64_t dim, const Group& group, ReduceOp op,
+                          const OptionalPartition& partition = {});
+
+/// Cuts `x` along `split_dim`, sends slice r to rank r, and joins what arrives along `join_dim`.
+/// `joined`, the ranks' present lengths along `join_dim`, saves asking for them.
+at::Tensor all_to_all(const at::Tensor& x, int64_t split_dim, int64_t join_dim, const Group& group,
+                      const OptionalPartition& split = {}, const OptionalPartition& joined = {});
+
+/// Overwrites `x` with the root's, and returns it.
+at::Tensor broadcast_(const at::Tensor& x, int root, const Group& group);
+/// The reduction on the root, and an undefined tensor on the other ranks.
+at::Tensor reduce(const at::Tensor& x, int root, const Group& group, ReduceOp op = ReduceOp::Sum);
+/// This rank's slice of the root's `x`. The other ranks' `x` is ignored and may be undefined.
+at::Tensor scatter(const at::Tensor& x, int64_t dim, int root, const Group& group,
+                   const OptionalPartition& partition = {});
+/// Every rank's `x` joined on the root, and an undefined tensor on the other ranks.
+at::Tensor gather(const at::Tensor& x, int64_t dim, int root, const Group& group,
+                  const OptionalPartition& partition = {});
+
+/// Returns once every rank has called it. It does not wait for a GPU.
+void barrier(const Group& group);
+/// Every rank's value, in rank order: anything that `torch::pickle_save` takes.
+std::vector<c10::IValue> all_gather_object(const c10::IValue& value, const Group& group);
+/// Each entry's mean over the ranks, in one message. Integer and bool entries become float64.
+std::map<std::string, at::Tensor> reduce_dict(const std::map<std::string, at::Tensor>& values,
+                                              const Group& group);
+
+/// `all_reduce` in the background.
+Pending<> all_reduce_async(const at::Tensor& x, const Group& group, ReduceOp op = ReduceOp::Sum);
+/// `all_reduce_` in the background.
+Pending<> all_reduce_async_(const at::Tensor& x, const Group& group, ReduceOp op = ReduceOp::Sum);
+/// `all_gather` in the background.
+Pending<> all_gather_async(const at::Tensor& x, int64_t dim, const Group& group,
+                           const OptionalPartition& partition = {});
+/// `all_gather_list` in the background.
+Pending<std::vector<at::Tensor>> all_gather_list_async(const at::Tensor& x, const Group& group);
+/// `reduce_scatter` in the background.
+Pending<> reduce_scatter_async(const at::Tensor& x, int64_t dim, const Group& group,
+                               const OptionalPartition& partition = {});
+/// The same, with another reduction.
+Pending<> reduce_scatter_async(const at::Tensor& x, int64_t dim, const Group& group, ReduceOp op,
+                               const OptionalPartition& partition = {});
+/// `all_to_all` in the background.
+Pending<> all_to_all_async(const at::Tensor& x, int64_t split_dim, int64_t join_dim,
+                           const Group& group, const OptionalPartition& split = {},
+                           const OptionalPartition& joined = {});
+/// `broadcast_` in the background.
+Pending<> broadcast_async_(const at::Tensor& x, int root, const Group& group);
+/// `reduce` in the background.
+Pending<> reduce_async(const at::Tensor& x, int root, const Group& group,
+                       ReduceOp op = ReduceOp::Sum);
+/// `scatter` in the background.
+Pending<> scatter_async(const at::Tensor& x, int64_t dim, int root, const Group& group,
+                        const OptionalPartition& partition = {});
+/// `gather` in the background.
+Pending<> gather_async(const at::Tensor& x, int64_t dim, int root, const Group& group,
+                       const OptionalPartition& partition = {});
+
+}  // namespace shardwise

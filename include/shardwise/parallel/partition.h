@@ -1,0 +1,51 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <iosfwd>
+#include <optional>
+#include <vector>
+
+#include "shardwise/parallel/group.h"
+
+namespace shardwise {
+
+/// Who owns what along one dimension: a run of indices for each rank, in rank order. Runs may be
+/// uneven or empty.
+class Partition {
+ public:
+  /// `n` indices as `pieces` equal pieces (default: `n`) that are never cut. The first ranks get
+  /// one piece more, as in `torch.tensor_split`.
+  static Partition even(int64_t n, int64_t ranks, std::optional<int64_t> pieces = std::nullopt);
+  /// One length for each rank.
+  static Partition from_sizes(std::vector<int64_t> sizes);
+  /// The length of each rank's `x` along `dim`. A collective call.
+  static Partition of(const at::Tensor& x, int64_t dim, const Group& group);
+
+  /// The length of `rank`'s run.
+  int64_t size(int64_t rank) const;
+  /// Where `rank`'s run starts.
+  int64_t offset(int64_t rank) const;
+  /// The length of all runs together.
+  int64_t total() const { return total_; }
+  /// Every rank's length.
+  const std::vector<int64_t>& sizes() const { return sizes_; }
+
+  bool operator==(const Partition&) const = default;
+
+ private:
+  Partition(std::vector<int64_t> sizes, int64_t total) : sizes_(std::move(sizes)), total_(total) {}
+  void check_rank(int64_t rank) const;
+
+  std::vector<int64_t> sizes_;
+  int64_t total_;
+};
+
+/// Prints the lengths, as `[1, 3, 2]`.
+std::ostream& operator<<(std::ostream& stream, const Partition& partition);
+
+/// A call's last argument. Without it, splitting is even and joining asks for the lengths.
+using OptionalPartition = std::optional<Partition>;
+
+}  // namespace shardwise

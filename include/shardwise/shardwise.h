@@ -1,0 +1,14 @@
+#pragma once
+
+// All of Shardwise, and the LibTorch frontend that it builds on.
+
+#include <torch/torch.h>
+
+#include "shardwise/config/layout.h"
+#include "shardwise/errors.h"
+#include "shardwise/layers/linear.h"
+#include "shardwise/layers/model_state.h"
+#include "shardwise/layers/placement.h"
+#include "shardwise/parallel/collectives.h"
+#include "shardwise/parallel/primitives.h"
+#include "shardwise/parallel/process_group_manager.h"

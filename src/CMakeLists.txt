@@ -1,0 +1,90 @@
+# Files that need no tensors include no LibTorch, and compile in a second or two.
+add_library(shardwise_core OBJECT
+  config/grid.cpp
+  config/layout.cpp
+  config/plan_reader.cpp
+  config/validation.cpp
+  config/yaml_entry.cpp
+  config/yaml_limits.cpp
+  launch/environment.cpp
+  parallel/call_queue.cpp
+  transport/board.cpp
+  transport/courier.cpp
+  transport/health.cpp
+  transport/network.cpp
+  transport/shm/algorithms.cpp
+  transport/shm/kernels.cpp
+  transport/shm/mailboxes.cpp
+  transport/shm/region.cpp
+  transport/shm/segment.cpp)
+target_include_directories(shardwise_core PRIVATE . ../include)
+target_link_libraries(shardwise_core PRIVATE ${yaml_target})
+set_target_properties(shardwise_core PROPERTIES UNITY_BUILD OFF)  # each kernel file has its own flags
+
+# No fused multiply-add, so that every instruction set gives the same bits.
+set(kernel_flags -O3 -ffp-contract=off)
+set_source_files_properties(transport/shm/kernels.cpp PROPERTIES COMPILE_OPTIONS "${kernel_flags}")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(shardwise_core PRIVATE
+    transport/shm/kernels_avx2.cpp transport/shm/kernels_avx512.cpp)
+  set_source_files_properties(transport/shm/kernels_avx2.cpp PROPERTIES
+    COMPILE_OPTIONS "${kernel_flags};-mavx2;-mf16c")
+  set_source_files_properties(transport/shm/kernels_avx512.cpp PROPERTIES
+    COMPILE_OPTIONS "${kernel_flags};-mavx512f;-mavx512bw;-mf16c;-mprefer-vector-width=512")
+endif()
+
+add_library(shardwise SHARED
+  $<TARGET_OBJECTS:shardwise_core>
+  launch/device.cpp
+  launch/rendezvous.cpp
+  launch/store.cpp
+  launch/store_server.cpp
+  layers/linear.cpp
+  layers/model_state.cpp
+  layers/model_tensors.cpp
+  layers/placement.cpp
+  layers/summary.cpp
+  parallel/arguments.cpp
+  parallel/call.cpp
+  parallel/channel.cpp
+  parallel/collectives.cpp
+  parallel/connector.cpp
+  parallel/group.cpp
+  parallel/operations.cpp
+  parallel/partition.cpp
+  parallel/primitives.cpp
+  parallel/process_group_manager.cpp
+  parallel/reducible.cpp
+  parallel/task.cpp
+  parallel/value_collectives.cpp
+  transport/c10d/c10d_transport.cpp
+  transport/c10d/gloo_backend.cpp
+  transport/c10d/gloo_link.cpp
+  transport/local_transports.cpp
+  transport/roll_call.cpp
+  transport/shm/shm_transport.cpp)
+add_library(shardwise::shardwise ALIAS shardwise)
+set_target_properties(shardwise PROPERTIES VERSION ${PROJECT_VERSION} DEFINE_SYMBOL "")
+target_compile_features(shardwise PUBLIC cxx_std_20)
+target_include_directories(shardwise
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE .)
+target_link_libraries(shardwise PUBLIC torch Threads::Threads PRIVATE ${yaml_target})
+shardwise_use_pch(shardwise)
+
+if(with_nccl)
+  target_sources(shardwise PRIVATE transport/c10d/nccl_link.cpp)
+  target_include_directories(shardwise SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+else()
+  target_sources(shardwise PRIVATE transport/c10d/nccl_absent.cpp)
+endif()
+
+# Only Gloo headers that came with this LibTorch match the Gloo inside it.
+find_file(SHARDWISE_GLOO_HEADER gloo/algorithm.h PATHS ${TORCH_INSTALL_PREFIX}/include
+  NO_DEFAULT_PATH)
+if(NOT SHARDWISE_GLOO_HEADER)
+  set_source_files_properties(transport/c10d/gloo_backend.cpp PROPERTIES
+    INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/transport/c10d/gloo_stand_in
+    SKIP_UNITY_BUILD_INCLUSION ON)
+endif()

@@ -1,0 +1,113 @@
+#include "layers/model_tensors.h"
+
+#include <unordered_map>
+
+#include "layers/split.h"
+#include "parallel/channel.h"
+#include "shardwise/parallel/collectives.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+using Declared = std::multimap<std::string, Placement>;
+
+// named_modules() would throw on a model that lives on the stack.
+void collect_placements(const torch::nn::Module& module, const std::string& prefix,
+                        Declared& declared) {
+  if (const auto* sharded = dynamic_cast<const Sharded*>(&module)) {
+    for (auto& [name, placement] : sharded->placements()) {
+      declared.emplace(prefix + name, std::move(placement));
+    }
+  }
+  for (const auto& child : module.named_children()) {
+    collect_placements(*child.value(), prefix + child.key() + ".", declared);
+  }
+}
+
+bool same_placement(const Placement& one, const Placement& other) {
+  return std::equal(one.begin(), one.end(), other.begin(), other.end(),
+                    [](const Split& a, const Split& b) {
+                      return a.dim == b.dim && a.partition == b.partition &&
+                             a.group.ranks() == b.group.ranks() && a.segments == b.segments;
+                    });
+}
+
+/// Moves what `declared` says of any of the tensor's names into its placement.
+void take_placement(ModelTensor& entry, Declared& declared) {
+  const std::string* source = nullptr;
+  for (const std::string& name : entry.names) {
+    while (auto node = declared.extract(name)) {
+      Placement placement =
+          checked_placement(node.mapped(), entry.tensor.sizes(), "`" + name + "`");
+      std::erase_if(placement, [](const Split& split) { return split.group.size() == 1; });
+      if (source != nullptr && !same_placement(placement, entry.placement)) {
+        throw ConfigError(concat("one tensor is placed in two ways: `", *source, "` says ",
+                                 describe(entry.placement), ", and `", name, "` says ",
+                                 describe(placement), "; make them agree"));
+      }
+      entry.placement = std::move(placement);
+      source = &name;
+    }
+  }
+}
+
+std::string outline(const ModelTensor& entry) {
+  return concat("`", entry.name(), "` ", c10::getDtypeNames(entry.tensor.scalar_type()).first, " [",
+                join(whole_shape(entry.tensor.sizes(), entry.placement)), "]");
+}
+
+}  // namespace
+
+std::vector<ModelTensor> model_tensors(ModuleRef model) {
+  std::vector<ModelTensor> tensors;
+  std::unordered_map<const c10::TensorImpl*, size_t> seen;
+  const auto add = [&](const torch::OrderedDict<std::string, at::Tensor>& named,
+                       bool is_parameter) {
+    for (const auto& item : named) {
+      const auto [place, is_new] = seen.emplace(item->unsafeGetTensorImpl(), tensors.size());
+      if (is_new) tensors.push_back({{}, item.value(), {}, is_parameter});
+      tensors[place->second].names.push_back(item.key());
+    }
+  };
+  add(model.get().named_parameters(), true);
+  add(model.get().named_buffers(), false);
+
+  Declared declared;
+  collect_placements(model.get(), "", declared);
+  for (ModelTensor& entry : tensors) take_placement(entry, declared);
+  if (!declared.empty()) {
+    throw ConfigError(concat("placements() names `", declared.begin()->first,
+                             "`, which is no parameter or buffer; use the name it was registered "
+                             "under, relative to the module"));
+  }
+  return tensors;
+}
+
+std::vector<ModelTensor> model_parameters(ModuleRef model) {
+  auto tensors = model_tensors(model);
+  std::erase_if(tensors, [](const ModelTensor& entry) { return !entry.is_parameter; });
+  return tensors;
+}
+
+void check_same_model(const std::vector<ModelTensor>& tensors, const Group& group) {
+  std::vector<std::string> outlines;
+  outlines.reserve(tensors.size());
+  for (const ModelTensor& entry : tensors) outlines.push_back(outline(entry));
+  const auto compare = [&](const std::string& contents) {
+    group.channel().run("compare", [&](Exchange& exchange) {
+      exchange.call.contents = contents;
+      exchange.host().meet(exchange.call.digest());
+    });
+  };
+  try {
+    compare(join(outlines));
+  } catch (const MismatchError&) {
+    // All ranks get here. One by one, they stop together at the first tensor that differs.
+    for (const std::string& one : outlines) compare(one);
+    compare("no more tensors");
+    throw;
+  }
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shardwise/layers/module_ref.h"
+#include "shardwise/layers/placement.h"
+
+namespace shardwise::detail {
+
+/// One distinct parameter or buffer of a model.
+struct ModelTensor {
+  std::vector<std::string> names;  // several if it is tied
+  at::Tensor tensor;
+  Placement placement;  // checked, with dims from the front and without groups of one
+  bool is_parameter;
+
+  const std::string& name() const { return names.front(); }
+};
+
+/// The record that every whole-model call reads: parameters, then buffers, in the stock order.
+/// Throws `ConfigError` if a placement names nothing, does not fit, or contradicts another.
+std::vector<ModelTensor> model_tensors(ModuleRef model);
+
+/// Only the parameters.
+std::vector<ModelTensor> model_parameters(ModuleRef model);
+
+/// Throws `MismatchError` on all of `group` unless its ranks hold tensors of the same names, whole
+/// shapes and dtypes.
+void check_same_model(const std::vector<ModelTensor>& tensors, const Group& group);
+
+}  // namespace shardwise::detail

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <vector>
+
+#include "shardwise/layers/placement.h"
+
+// Where a rank's part of a split dimension lies.
+namespace shardwise::detail {
+
+/// `length` indices that start at `whole` in the whole tensor, and at `local` in a rank's part.
+struct Run {
+  int64_t whole;
+  int64_t local;
+  int64_t length;
+};
+
+/// The runs that `rank` holds, one for each segment.
+std::vector<Run> runs_of(const Split& split, int rank);
+
+/// Puts the ranks' parts, joined in rank order along `dim`, into the whole tensor's order.
+/// Differentiable.
+at::Tensor unfuse(const at::Tensor& joined, int64_t dim, const Split& split);
+
+/// Checks `placement` against a local shape, and returns it with dims counted from the front.
+/// `name` is for the `ConfigError`.
+Placement checked_placement(const Placement& placement, at::IntArrayRef local,
+                            const std::string& name);
+
+std::vector<int64_t> whole_shape(at::IntArrayRef local, const Placement& placement);
+
+/// Whether some split divides the tensor along the grid's `axis`.
+bool is_split_over(const Placement& placement, const Group& axis);
+
+/// "replicated", or "dim 0 over tensor [3, 2]".
+std::string describe(const Placement& placement);
+
+}  // namespace shardwise::detail

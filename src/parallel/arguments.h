@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "shardwise/errors.h"
+#include "shardwise/parallel/partition.h"
+#include "util/text.h"
+
+// Checks of a call's arguments, shared by collectives and primitives.
+namespace shardwise::detail {
+
+/// A bad argument. Whoever knows the call and the group catches it and adds their names.
+struct Refusal : Error {
+  using Error::Error;
+};
+
+template <typename... Parts>
+void require(bool condition, const Parts&... problem) {
+  if (!condition) [[unlikely]] {
+    throw Refusal(concat(problem...));
+  }
+}
+
+/// `x` must be a defined, dense tensor that has values.
+void check_tensor(const at::Tensor& x);
+/// `dim` counted from the front.
+int64_t wrap_dim(int64_t dim, at::IntArrayRef shape);
+/// How to cut `length` over `ranks`: as `given`, which must fit, or else evenly.
+Partition partition_to_split(const OptionalPartition& given, int64_t length, int ranks);
+/// `given` must have `ranks` runs, and this rank's must be `length` long.
+void check_partition_to_join(const Partition& given, int64_t length, int rank, int ranks);
+
+/// The memory format that results of `x` get. It is found for empty tensors too.
+at::MemoryFormat format_of(const at::Tensor& x);
+
+}  // namespace shardwise::detail

@@ -1,0 +1,153 @@
+#include "parallel/channel.h"
+
+#include <ATen/Functions.h>
+#include <ATen/ThreadLocalState.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "parallel/arguments.h"
+#include "transport/local_transports.h"
+#include "transport/roll_call.h"
+
+namespace shardwise::detail {
+
+std::shared_ptr<Channel> Channel::solo(const std::string& name, int rank, c10::Device device) {
+  return std::make_shared<Channel>(Parts{.name = name,
+                                         .members = {nullptr, name, {rank}, 0},
+                                         .device = device,
+                                         .check_calls = false,
+                                         .host = make_solo_transport()});
+}
+
+Channel::Channel(Parts parts)
+    : parts_(std::move(parts)),
+      health_(parts_.members.job ? parts_.members.job->health.get() : nullptr),
+      staged_(make_staged_transport(*parts_.host)) {}
+
+Channel::~Channel() {
+  // Queued calls may wait for peers that are themselves waiting for this rank.
+  if (std::uncaught_exceptions() > 0 && !queue_.is_idle()) {
+    health_->fail(concat("rank ", members().job->rank, " threw an exception; see its output"));
+  }
+}
+
+std::string Channel::locate(std::string_view operation, const std::string& caller) const {
+  const int world_rank = members().ranks[members().rank];
+  return concat(operation, caller.empty() ? "" : " in ", caller, " on group '", name(), "' (rank ",
+                world_rank, ")");
+}
+
+Channel::Entry::Entry(Channel& channel, std::string_view operation) : channel_(channel) {
+  // A group of one has no order to keep, so any number of threads may use it.
+  if (channel.members().size() > 1 && channel.entered_.exchange(true, std::memory_order_acquire)) {
+    throw Error(channel.locate(operation, Caller::current()) +
+                ": another thread is in a call on this group, so the ranks cannot agree on the "
+                "order; use the group from one thread at a time, or give each its own manager");
+  }
+}
+
+void Channel::refuse(std::string_view operation, const std::string& problem) {
+  run(operation, [&](Exchange&) { throw Refusal(problem); });
+  __builtin_unreachable();
+}
+
+void Channel::finish_queued() {
+  queue_.drain();
+  if (!side_stream_is_ahead_) return;
+  const c10::impl::VirtualGuardImpl gpu(side_stream_->device_type());
+  order_streams(*side_stream_, gpu.getStream(side_stream_->device()));
+  side_stream_is_ahead_ = false;
+}
+
+std::shared_ptr<Task> Channel::start(std::string_view operation, const at::Tensor& input,
+                                     std::function<Task::Tensors(Exchange&)> body) {
+  const Entry entry(*this, operation);
+  const bool alone = members().size() == 1;
+  // Without a tensor (scatter's other ranks), the result may still be on the group's GPU.
+  const c10::Device place = input.defined() ? input.device() : device();
+  const bool on_gpu = place.is_cuda() && !alone;
+  if (on_gpu && (!side_stream_ || side_stream_->device() != place)) {
+    finish_queued();
+    side_stream_ = c10::impl::VirtualGuardImpl(place.type()).getStreamFromGlobalPool(place);
+  }
+  auto task = std::make_shared<Task>(input, on_gpu ? side_stream_ : std::nullopt);
+  auto run = [this, task, body = std::move(body),
+              call = Call{.operation = operation, .caller = Caller::current()}] {
+    task->run([&] { return perform(call, body); });
+  };
+
+  // NCCL needs its kernels launched in one order across all groups, so this thread launches them.
+  if (alone || (on_gpu && parts_.nccl)) {
+    queue_.drain();
+    run();
+  } else {
+    queue_.push([run = std::move(run), state = at::ThreadLocalState()] {
+      const at::ThreadLocalStateGuard guard(state);
+      run();
+    });
+  }
+  if (on_gpu) side_stream_is_ahead_ = true;
+  return task;
+}
+
+Transport& Exchange::transport_for(const at::Tensor& x) const {
+  if (x.is_cpu() || size() == 1) return host();
+  if (!channel.parts_.nccl) return *channel.staged_;
+  require(x.device() == channel.device(), "the tensor is on ", x.device(),
+          ", but this rank's device is ", channel.device(), "; move it to groups.device()");
+  return *channel.parts_.nccl;
+}
+
+void Channel::throw_for_user(Exchange& exchange) {
+  Call& call = exchange.call;
+  const std::string place = locate(call.operation, call.caller);
+  try {
+    try {
+      try {
+        throw;
+      } catch (const Refusal& refusal) {
+        call.refusal = refusal.what();
+        if (parts_.check_calls) parts_.host->meet(call.digest());
+      }
+    } catch (const Disagreement&) {
+      throw MismatchError(place + ": the ranks made different calls.\n" + list_calls(call) +
+                          "Every rank of a group must make the same calls in the same order.");
+    }
+  } catch (const MismatchError&) {
+    throw;
+  } catch (const Stall& stall) {
+    const std::string text = place + ": " + stall.what();
+    health_->fail(text);
+    throw PeerError(text);
+  } catch (const std::exception& error) {
+    // Out of memory, say. This rank may have left the call half made, so none can go on.
+    if (health_ != nullptr) health_->fail(place + ": " + first_line(error));
+    throw;
+  }
+  throw Error(place + ": " + call.refusal);
+}
+
+std::string Channel::list_calls(const Call& call) {
+  constexpr int64_t kRoom = 2048;
+  constexpr size_t kMostListed = 16;
+  const int size = members().size();
+  const at::Tensor mine = at::zeros({1, kRoom}, at::kByte);
+  call.describe().copy(static_cast<char*>(mine.data_ptr()), kRoom - 1);
+  const at::Tensor all = at::empty({size, kRoom}, at::kByte);
+  parts_.host->all_gather(kUnchecked, mine, all, {0, std::vector<int64_t>(size, 1)});
+
+  std::vector<std::pair<std::string, std::vector<int>>> calls;
+  for (int rank = 0; rank < size; ++rank) {
+    const std::string text = static_cast<const char*>(all[rank].data_ptr());
+    auto same = std::find_if(calls.begin(), calls.end(),
+                             [&](const auto& other) { return other.first == text; });
+    if (same == calls.end()) same = calls.insert(same, {text, {}});
+    same->second.push_back(members().ranks[rank]);
+  }
+  calls.resize(std::min(calls.size(), kMostListed));
+  std::string listing;
+  for (const auto& [text, ranks] : calls)
+    listing += concat("  ", name_ranks(ranks), ": ", text, "\n");
+  return listing;
+}
+
+}  // namespace shardwise::detail

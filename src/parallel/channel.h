@@ -1,0 +1,124 @@
+#pragma once
+
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "parallel/call.h"
+#include "parallel/call_queue.h"
+#include "parallel/task.h"
+#include "transport/job.h"
+#include "transport/transport.h"
+
+namespace shardwise::detail {
+
+class Channel;
+
+/// One call in progress on a channel. An operation fills in `call`, then uses a transport.
+struct Exchange {
+  Channel& channel;
+  Call call;
+
+  int rank() const;
+  int size() const;
+  /// Of `call` as it now stands; `kUnchecked` if the layout turns checking off.
+  Digest digest() const;
+  Transport& host() const;
+  Transport& transport_for(const at::Tensor& x) const;
+};
+
+/// What stands behind a `Group`: its transports, and the order and the errors of its calls.
+class Channel {
+ public:
+  struct Parts {
+    std::string name;
+    Members members;  // without a job for a group of one
+    c10::Device device = c10::kCPU;
+    bool check_calls = true;
+    std::unique_ptr<Transport> host = {};
+    std::unique_ptr<Transport> nccl = {};  // may use `host`; null without NCCL
+  };
+  /// A group of one, whose only member is the world rank `rank`.
+  static std::shared_ptr<Channel> solo(const std::string& name, int rank, c10::Device device);
+
+  explicit Channel(Parts parts);
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  ~Channel();
+
+  const std::string& name() const { return parts_.name; }
+  const Members& members() const { return parts_.members; }
+  c10::Device device() const { return parts_.device; }
+  std::string backend() const { return (parts_.nccl ? parts_.nccl : parts_.host)->name(); }
+
+  /// How errors begin: "all_reduce on group 'tensor' (rank 1)".
+  std::string locate(std::string_view operation, const std::string& caller) const;
+
+  /// Runs `body(Exchange&)` now, after any queued calls.
+  template <typename Body>
+  auto run(std::string_view operation, Body&& body) {
+    const Entry entry(*this, operation);
+    finish_queued();
+    return perform({.operation = operation, .caller = Caller::current()}, body);
+  }
+
+  /// Fails a call whose arguments are bad, together with the ranks that may be waiting in it.
+  [[noreturn]] void refuse(std::string_view operation, const std::string& problem);
+
+  /// Queues `body`, which reads `input` and owns all that it uses.
+  std::shared_ptr<Task> start(std::string_view operation, const at::Tensor& input,
+                              std::function<Task::Tensors(Exchange&)> body);
+
+ private:
+  friend struct Exchange;
+
+  /// Marks the channel as in use by this thread.
+  class Entry {
+   public:
+    Entry(Channel& channel, std::string_view operation);
+    Entry(const Entry&) = delete;
+    Entry& operator=(const Entry&) = delete;
+    ~Entry() { channel_.entered_.store(false, std::memory_order_release); }
+
+   private:
+    Channel& channel_;
+  };
+
+  template <typename Body>
+  auto perform(Call call, Body& body) {
+    const c10::NoGradGuard no_grad;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    Exchange exchange{*this, std::move(call)};
+    try {
+      if (health_ != nullptr) health_->check();
+      return body(exchange);
+    } catch (...) {
+      throw_for_user(exchange);
+    }
+  }
+
+  void finish_queued();
+  /// Turns the exception in flight into the user's error, meeting the other ranks if need be.
+  [[noreturn]] void throw_for_user(Exchange& exchange);
+  std::string list_calls(const Call& call);
+
+  Parts parts_;
+  Health* health_;
+  std::unique_ptr<Transport> staged_;
+  std::atomic<bool> entered_ = false;
+  std::optional<c10::Stream> side_stream_;  // where background calls on a GPU run
+  bool side_stream_is_ahead_ = false;
+  CallQueue queue_;  // last, so that its calls end before the transports do
+};
+
+inline int Exchange::rank() const { return channel.members().rank; }
+inline int Exchange::size() const { return channel.members().size(); }
+inline Transport& Exchange::host() const { return *channel.parts_.host; }
+inline Digest Exchange::digest() const {
+  return channel.parts_.check_calls ? call.digest() : kUnchecked;
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "parallel/channel.h"
+#include "shardwise/config/layout.h"
+#include "transport/c10d/nccl_link.h"
+#include "transport/shm/region.h"
+
+namespace shardwise::detail {
+
+/// Chooses each group's transports and makes its channel.
+///
+/// A group on one host takes two steps, since its first rank reserves the memory for all: that
+/// rank calls `offer`, the others learn the text that it returns, and all call `connect`.
+class Connector {
+ public:
+  Connector(const Layout& layout, const Members& world, c10::Device device, bool use_nccl);
+
+  bool can_share_memory(const Members& members) const;
+  std::string offer(const Members& members) const;
+  /// `offer` is empty for a group that cannot share memory.
+  std::shared_ptr<Channel> connect(const std::string& name, const Members& members,
+                                   const std::string& offer) const;
+
+ private:
+  std::unique_ptr<Transport> host_transport(const std::string& name, const Members& members,
+                                            const std::string& offer) const;
+
+  Layout layout_;
+  c10::Device device_;
+  std::shared_ptr<NcclHub> nccl_;
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "shardwise/parallel/reduce_op.h"
+
+namespace shardwise::detail {
+
+/// Restates a reduction on any dtype as one that every transport has.
+class Reducible {
+ public:
+  /// Throws `Refusal` if `op` has no meaning for `dtype`.
+  Reducible(at::ScalarType dtype, ReduceOp op);
+
+  ReduceOp op() const { return op_; }
+  /// Whether tensors travel as they are.
+  bool is_direct() const { return wire_ == dtype_; }
+  at::Tensor encode(const at::Tensor& x) const;
+  at::Tensor decode(const at::Tensor& reduced) const;
+
+ private:
+  at::Tensor flip_sign_to_order(const at::Tensor& x) const;
+
+  at::ScalarType dtype_;
+  at::ScalarType wire_;
+  ReduceOp op_;
+};
+
+}  // namespace shardwise::detail

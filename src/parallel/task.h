@@ -1,0 +1,47 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
+#include <c10/core/Stream.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+namespace shardwise::detail {
+
+/// The outcome of one background call, shared by its `Pending` and whoever runs it.
+class Task {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+
+  /// With a `stream`, the call runs there, after what the current stream has queued for `input`.
+  Task(const at::Tensor& input, std::optional<c10::Stream> stream);
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  /// Warns of an error that nobody waited for.
+  ~Task();
+
+  void run(const std::function<Tensors()>& call) noexcept;
+  const Tensors& wait();
+  bool is_ready() const { return ready_.load(std::memory_order_acquire); }
+
+ private:
+  std::optional<c10::Stream> stream_;
+  std::optional<c10::Event> done_;
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  std::atomic<bool> ready_ = false;
+  std::atomic<bool> waited_ = false;
+  Tensors results_;
+  std::exception_ptr error_;
+};
+
+/// Makes `waiting` wait, on the device, for all that is now queued on `awaited`.
+void order_streams(c10::Stream awaited, c10::Stream waiting);
+
+}  // namespace shardwise::detail
