@@ -1,0 +1,2 @@
+shardwise_add_program(demo demo/corpus.cpp demo/main.cpp demo/transformer.cpp)
+target_compile_definitions(demo PRIVATE SHARDWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

@@ -1,0 +1,150 @@
+// Trains a small transformer on text across the ranks, then again in one process, and compares.
+
+#include <shardwise/shardwise.h>
+
+#include <CLI/CLI.hpp>
+
+#include <chrono>
+#include <cstdio>
+
+#include "corpus.h"
+#include "transformer.h"
+
+namespace sw = shardwise;
+namespace fs = std::filesystem;
+
+namespace {
+
+struct Settings {
+  fs::path layout = fs::path(SHARDWISE_SOURCE_DIR) / "configs/tensor_all.yaml";
+  std::vector<fs::path> text;
+  int64_t steps = 300;
+  int64_t batch = 12;
+  std::string prompt = "The ";
+  TransformerShape shape;
+};
+
+struct Training {
+  Transformer model{nullptr};
+  std::vector<double> losses;
+  double step_milliseconds = 0;
+  int64_t parameter_bytes = 0;
+};
+
+bool is_reported(int64_t step, int64_t steps) {
+  return step == 0 || step + 1 == steps || (step + 1) % std::max<int64_t>(1, steps / 8) == 0;
+}
+
+Training train(const Settings& settings, const Corpus& corpus,
+               const sw::ProcessGroupManager& groups) {
+  torch::manual_seed(0);
+  Training run;
+  run.model = Transformer(settings.shape, groups.tensor());
+  run.model->to(groups.device());
+  sw::sync_parameters(run.model, groups);
+  for (const auto& parameter : sw::parameters(run.model)) {
+    run.parameter_bytes += parameter.numel() * parameter.element_size();
+  }
+  torch::optim::AdamW optimizer(sw::parameters(run.model), torch::optim::AdamWOptions(3e-3));
+
+  const auto start = std::chrono::steady_clock::now();
+  for (int64_t step = 0; step < settings.steps; ++step) {
+    const auto batch = corpus.batch(step, settings.batch).to(groups.device());
+    optimizer.zero_grad();
+    const auto logits = run.model(batch.slice(1, 0, -1));
+    const auto loss = torch::cross_entropy_loss(logits.flatten(0, 1), batch.slice(1, 1).flatten());
+    loss.backward();
+    optimizer.step();
+    run.losses.push_back(loss.item<double>());
+    if (groups.world().rank() == 0 && is_reported(step, settings.steps)) {
+      std::printf("  step %4ld/%ld  loss %.4f\n", step + 1, settings.steps, run.losses.back());
+    }
+  }
+  const std::chrono::duration<double, std::milli> elapsed =
+      std::chrono::steady_clock::now() - start;
+  run.step_milliseconds = elapsed.count() / static_cast<double>(settings.steps);
+  return run;
+}
+
+/// All ranks have the same logits and seed, so they draw the same bytes.
+std::string generate(Transformer& model, const Settings& settings, torch::Device device) {
+  const torch::NoGradGuard no_grad;
+  torch::manual_seed(1);
+  std::vector<int64_t> bytes;
+  for (const unsigned char byte : settings.prompt) bytes.push_back(byte);
+  if (bytes.empty()) bytes.push_back('\n');
+  std::string text = settings.prompt;
+  for (int i = 0; i < 240; ++i) {
+    const auto recent = torch::tensor(bytes).slice(0, -settings.shape.context).to(device);
+    const auto logits = model(recent.unsqueeze(0))[0][-1].cpu();
+    const auto byte = torch::softmax(logits / 0.6, 0).multinomial(1).item<int64_t>();
+    bytes.push_back(byte);
+    text +=
+        (byte < ' ' && byte != '\n' && byte != '\t') || byte == 127 ? '?' : static_cast<char>(byte);
+  }
+  return text;
+}
+
+void report(const Training& split, const Training& single, const torch::Tensor& bytes_by_rank) {
+  const auto steps = std::ssize(split.losses);
+  std::printf("\n  step   loss on %ld ranks   loss in one process\n", bytes_by_rank.numel());
+  for (int64_t step = 0; step < steps; ++step) {
+    if (!is_reported(step, steps)) continue;
+    std::printf("  %4ld   %15.4f   %19.4f\n", step + 1, split.losses[step], single.losses[step]);
+  }
+  std::printf("\nParameter bytes: %ld in one process\n", single.parameter_bytes);
+  for (int64_t rank = 0; rank < bytes_by_rank.numel(); ++rank) {
+    const auto bytes = bytes_by_rank[rank].item<int64_t>();
+    std::printf("  rank %ld: %ld (%ld%%)\n", rank, bytes, 100 * bytes / single.parameter_bytes);
+  }
+  std::printf("Step time: %.1f ms, against %.1f ms in one process (threads in each process: %d)\n",
+              split.step_milliseconds, single.step_milliseconds, torch::get_num_threads());
+}
+
+void run_demo(const Settings& settings) {
+  const Corpus corpus(settings.text, settings.shape.context + 1);
+  const sw::ProcessGroupManager groups(sw::Layout::from_file(settings.layout));
+  const bool first = groups.world().rank() == 0;
+  if (first) {
+    std::printf("Training on %ld bytes of text with %d ranks (data %d x tensor %d) on %s\n",
+                corpus.size(), groups.world().size(), groups.data().size(), groups.tensor().size(),
+                groups.device().str().c_str());
+    const sw::Group& busiest = groups.tensor().size() > 1 ? groups.tensor() : groups.world();
+    std::printf("Transport: %s\n", busiest.backend().c_str());
+  }
+  Training split = train(settings, corpus, groups);
+  const std::string sample = generate(split.model, settings, groups.device());
+  const auto bytes = sw::all_gather(torch::tensor({split.parameter_bytes}), 0, groups.world());
+  if (!first) return;
+
+  std::printf("The same training in one process\n");
+  report(split, train(settings, corpus, sw::ProcessGroupManager::alone({}, groups.device())),
+         bytes);
+  std::printf("\nSample:\n%s\n", sample.c_str());
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  Settings settings;
+  CLI::App app(
+      "Trains a byte-level transformer across the ranks, and compares it with one process.");
+  app.add_option("text,--text", settings.text,
+                 "Text files or folders (default: this project's docs and sources)")
+      ->check(CLI::ExistingPath);
+  app.add_option("--layout", settings.layout, "A layout file (default: configs/tensor_all.yaml)");
+  app.add_option("--steps", settings.steps)->check(CLI::Range(1, 1'000'000))->capture_default_str();
+  app.add_option("--prompt", settings.prompt, "How the sample starts")->capture_default_str();
+  CLI11_PARSE(app, argc, argv);
+  if (settings.text.empty()) {
+    for (const char* part : {"README.md", "docs", "include", "src"}) {
+      settings.text.push_back(fs::path(SHARDWISE_SOURCE_DIR) / part);
+    }
+  }
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  run_demo(settings);
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "demo: %s\n", error.what());
+  return 1;
+}

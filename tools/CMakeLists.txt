@@ -1,0 +1,13 @@
+add_executable(shardwise_command
+  cores.cpp
+  layout_command.cpp
+  main.cpp
+  output_relay.cpp
+  rank_process.cpp
+  run_command.cpp
+  supervisor.cpp)
+set_target_properties(shardwise_command PROPERTIES OUTPUT_NAME shardwise)
+target_include_directories(shardwise_command PRIVATE ../src)
+target_compile_definitions(shardwise_command PRIVATE SHARDWISE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(shardwise_command PRIVATE
+  shardwise::shardwise CLI11::CLI11 nlohmann_json::nlohmann_json util)

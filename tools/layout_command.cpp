@@ -1,0 +1,52 @@
+#include "layout_command.h"
+
+#include <nlohmann/json.hpp>
+
+#include <iomanip>
+
+#include "config/grid.h"
+#include "util/text.h"
+
+namespace shardwise::tools {
+namespace {
+
+using detail::Grid;
+
+void print_grid(const Grid& grid, std::ostream& out) {
+  std::vector<Grid::Axis> axes(grid.axes().rbegin(), grid.axes().rend());
+  std::erase_if(axes,
+                [](const Grid::Axis& axis) { return axis.name == Grid::kRest && axis.size == 1; });
+  std::vector<std::string> factors;
+  for (Grid::Axis& axis : axes) {
+    if (axis.name == Grid::kRest) axis.name = "(unnamed)";
+    factors.push_back(detail::concat(axis.name, " ", axis.size));
+  }
+  out << grid.world_size() << (grid.world_size() == 1 ? " rank = " : " ranks = ")
+      << detail::join(factors, " x ") << "\n\nrank";
+  const auto column = [](const Grid::Axis& axis) {
+    return std::setw(std::max(6, static_cast<int>(axis.name.size()) + 2));
+  };
+  for (const Grid::Axis& axis : axes) out << column(axis) << axis.name;
+  for (int rank = 0; rank < grid.world_size(); ++rank) {
+    out << '\n' << std::setw(4) << rank;
+    for (const Grid::Axis& axis : axes) out << column(axis) << rank / axis.stride % axis.size;
+  }
+  out << "\n\n";
+  for (const auto& name : grid.names()) {
+    out << name << ":";
+    for (const auto& ranks : grid.all_groups(name)) out << " {" << detail::join(ranks, ",") << "}";
+    out << '\n';
+  }
+}
+
+}  // namespace
+
+void print_layout(const LayoutOptions& options, std::ostream& out) {
+  const Grid grid(Layout::from_file(options.file), options.ranks);
+  if (!options.json) return print_grid(grid, out);
+  nlohmann::ordered_json groups;
+  for (const auto& name : grid.names()) groups[name] = grid.all_groups(name);
+  out << groups.dump() << '\n';
+}
+
+}  // namespace shardwise::tools

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "output_relay.h"
+
+namespace shardwise::tools {
+
+using Environment = std::map<std::string, std::string>;
+
+struct RankSpec {
+  int rank;
+  std::vector<std::string> command;
+  Environment environment;
+  std::vector<int> cpus;  // empty: wherever we may run
+  bool label;
+};
+
+/// A running rank. It leads a session of its own, so a signal reaches whatever it started too.
+class RankProcess {
+ public:
+  /// Call it before this process starts any thread. Throws if the program cannot be started.
+  explicit RankProcess(const RankSpec& spec);
+  RankProcess(const RankProcess&) = delete;
+  RankProcess& operator=(const RankProcess&) = delete;
+  /// Kills what is left of the rank.
+  ~RankProcess();
+
+  int rank() const { return rank_; }
+  pid_t id() const { return id_; }
+  void signal(int number) const;
+
+  /// True once: when the rank is first seen to have ended.
+  bool has_just_ended();
+  bool is_running() const { return !exit_code_; }
+  /// As a shell reports it: 128 plus the number for a signal.
+  int exit_code() const { return *exit_code_; }
+  /// "exited with code 1", or "was killed by signal 9 (Killed)".
+  const std::string& ending() const { return ending_; }
+
+  OutputRelay output;
+  OutputRelay errors;
+
+ private:
+  int rank_;
+  pid_t id_;
+  std::optional<int> exit_code_;
+  std::string ending_;
+};
+
+}  // namespace shardwise::tools

@@ -1,0 +1,93 @@
+#include "run_command.h"
+
+#include <unistd.h>
+
+#include "config/validation.h"
+#include "cores.h"
+#include "launch/store_server.h"
+#include "shardwise/errors.h"
+#include "supervisor.h"
+#include "util/text.h"
+
+namespace shardwise::tools {
+namespace {
+
+using detail::concat;
+
+void check_options(const RunOptions& options) {
+  if (options.command.empty())
+    throw ConfigError("give a program: shardwise run -n N -- PROGRAM ARGS");
+  if (options.command[0].starts_with('-')) {
+    throw ConfigError("unknown option `" + options.command[0] + "`; see shardwise run --help");
+  }
+  if (options.node_rank >= options.nodes) {
+    throw ConfigError(concat("--node-rank is ", options.node_rank, " but --nodes is ",
+                             options.nodes, "; number the hosts from 0"));
+  }
+  if (options.nodes > 1 && options.master_address.empty()) {
+    throw ConfigError(
+        "several hosts need --master-addr, the address of the one with --node-rank 0");
+  }
+  if (int64_t{options.nodes} * options.ranks > detail::kMaxRanks) {
+    throw ConfigError(concat("a job has at most ", detail::kMaxRanks, " ranks"));
+  }
+}
+
+/// Ours, with torchrun's variables for the job in place of any from an outer launcher.
+Environment job_environment(const RunOptions& options, bool we_serve, int threads) {
+  Environment variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string text = *entry;
+    const size_t equals = text.find('=');
+    if (equals == std::string::npos || text.starts_with("TORCHELASTIC_")) continue;
+    variables[text.substr(0, equals)] = text.substr(equals + 1);
+  }
+  variables["WORLD_SIZE"] = variables["ROLE_WORLD_SIZE"] = concat(options.nodes * options.ranks);
+  variables["LOCAL_WORLD_SIZE"] = concat(options.ranks);
+  variables["GROUP_RANK"] = concat(options.node_rank);
+  variables["GROUP_WORLD_SIZE"] = concat(options.nodes);
+  variables["ROLE_NAME"] = "default";
+  variables["MASTER_ADDR"] = options.master_address;
+  variables["MASTER_PORT"] = concat(options.master_port);
+  variables["TORCHELASTIC_RUN_ID"] = "none";
+  variables["TORCHELASTIC_RESTART_COUNT"] = variables["TORCHELASTIC_MAX_RESTARTS"] = "0";
+  variables["TORCHELASTIC_USE_AGENT_STORE"] = we_serve ? "True" : "False";
+  // LibTorch reads both, so a user's choice of either one decides.
+  if (!variables.contains("OMP_NUM_THREADS") && !variables.contains("MKL_NUM_THREADS")) {
+    variables["OMP_NUM_THREADS"] = variables["MKL_NUM_THREADS"] = concat(threads);
+  }
+  return variables;
+}
+
+}  // namespace
+
+int run_job(RunOptions options) {
+  check_options(options);
+  // On one host we hold the port from the start, so launches never race for one. On several, the
+  // port is agreed beforehand and rank 0 serves the store, since it knows when all are done.
+  const bool we_serve = options.nodes == 1;
+  std::optional<detail::Listener> listener;
+  if (we_serve) {
+    options.master_address = "127.0.0.1";
+    listener = detail::listen_on(options.master_address, options.master_port);
+    options.master_port = listener->port;
+  } else if (options.master_port == 0) {
+    options.master_port = 29500;
+  }
+
+  const auto shares = share_cores(usable_cores(), cpu_quota(), options.ranks);
+  Environment variables = job_environment(options, we_serve, shares[0].threads);
+  Supervisor supervisor;
+  for (int local = 0; local < options.ranks; ++local) {
+    const int rank = options.node_rank * options.ranks + local;
+    variables["RANK"] = variables["ROLE_RANK"] = concat(rank);
+    variables["LOCAL_RANK"] = concat(local);
+    supervisor.start({rank, options.command, variables,
+                      options.bind ? shares[local].cpus : std::vector<int>{}, options.label});
+  }
+  // Only now, since the server is a thread and ranks are forked.
+  const auto server = we_serve ? detail::serve_store(options.master_address, *listener) : nullptr;
+  return supervisor.wait();
+}
+
+}  // namespace shardwise::tools

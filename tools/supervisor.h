@@ -1,0 +1,43 @@
+#pragma once
+
+#include <list>
+#include <optional>
+#include <string>
+
+#include "rank_process.h"
+#include "transport/deadline.h"
+
+namespace shardwise::tools {
+
+/// Watches ranks until all have ended: relays their output, passes signals on, and ends them all
+/// when one fails.
+class Supervisor {
+ public:
+  /// Takes over this process's signals. Make it before any thread or rank.
+  Supervisor();
+  Supervisor(const Supervisor&) = delete;
+  Supervisor& operator=(const Supervisor&) = delete;
+  ~Supervisor();
+
+  void start(const RankSpec& spec) { ranks_.emplace_back(spec); }
+  /// Returns the exit code: the first failure's, 128 plus a signal that we were sent, or 0.
+  int wait();
+
+ private:
+  void await_events();
+  void handle_signals();
+  void note_ending(RankProcess& rank);
+  void signal_all(int number) const;
+  void schedule(int signal, double seconds);
+
+  int signals_;
+  std::list<RankProcess> ranks_;
+  int exit_code_ = 0;
+  std::string verdict_;
+  bool ending_ranks_ = false;  // so that what we killed is not reported as a failure
+  bool interrupted_ = false;
+  int next_signal_ = 0;
+  std::optional<detail::Deadline> next_signal_at_;
+};
+
+}  // namespace shardwise::tools
