@@ -1,0 +1,133 @@
+// Ranks are threads here, on a store that outlives them as torchrun's does.
+
+#include "launch/rendezvous.h"
+
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+
+#include <future>
+
+#include "support/tensors.h"
+
+namespace {
+
+using shardwise::detail::Arrival;
+using shardwise::detail::Rendezvous;
+using testing::Each;
+
+class CountingStore : public c10d::HashStore {
+ public:
+  void set(const std::string& key, const std::vector<uint8_t>& value) override {
+    ++operations;
+    HashStore::set(key, value);
+  }
+  std::vector<uint8_t> get(const std::string& key) override {
+    ++operations;
+    return HashStore::get(key);
+  }
+  int64_t add(const std::string& key, int64_t value) override {
+    ++operations;
+    return HashStore::add(key, value);
+  }
+  bool check(const std::vector<std::string>& keys) override {
+    ++operations;
+    return HashStore::check(keys);
+  }
+  c10::intrusive_ptr<Store> clone() override {
+    return c10::intrusive_ptr<Store>::unsafe_reclaim_from_nonowning(this);
+  }
+  std::atomic<int> operations = 0;
+};
+
+class Meetings : public testing::Test {
+ protected:
+  /// Each rank's error, or else what rank 0 published for this meeting. Earlier ranks start first.
+  std::vector<std::string> meet(const std::vector<Arrival>& arrivals) {
+    const std::string token = "meeting " + std::to_string(++meetings);
+    std::vector<std::future<std::string>> ranks;
+    for (const Arrival& arrival : arrivals) {
+      ranks.push_back(std::async(std::launch::async, [&]() -> std::string {
+        try {
+          Rendezvous rendezvous(store, arrival);
+          if (arrival.rank == 0) rendezvous.publish("token", token);
+          return rendezvous.fetch("token", 0);
+        } catch (const sw::Error& error) {
+          return error.what();
+        }
+      }));
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    std::vector<std::string> results;
+    results.reserve(ranks.size());
+    for (auto& rank : ranks) results.push_back(rank.get());
+    return results;
+  }
+
+  static std::vector<Arrival> arrivals(const std::vector<int>& ranks, int size,
+                                       double timeout = 60) {
+    std::vector<Arrival> all;
+    all.reserve(ranks.size());
+    for (const int rank : ranks) all.push_back({rank, size, timeout, "same"});
+    return all;
+  }
+
+  c10::intrusive_ptr<CountingStore> store = c10::make_intrusive<CountingStore>();
+  int meetings = 0;
+};
+
+TEST_F(Meetings, RestartsNeverSeeEarlierKeys) {
+  EXPECT_THAT(meet(arrivals({0, 1, 2}, 3)), Each("meeting 1"));
+  EXPECT_THAT(meet(arrivals({2, 1, 0}, 3)), Each("meeting 2"));
+  EXPECT_THAT(meet(arrivals({3, 1, 0, 2}, 4)), Each("meeting 3"));  // a node joined
+  EXPECT_THAT(meet(arrivals({1, 0}, 2)), Each("meeting 4"));
+}
+
+TEST_F(Meetings, AbsentRanksAreNamedAndTheNextTryWorks) {
+  EXPECT_THAT(meet(arrivals({0, 2}, 4, 1)), Each(Mentions("ranks 1, 3 of 4 did not arrive")));
+  EXPECT_THAT(meet(arrivals({1, 2}, 4, 1)), Each(Mentions("rank 0 of 4 did not arrive")));
+  EXPECT_THAT(meet(arrivals({3, 2, 1, 0}, 4)), Each("meeting 3"));
+}
+
+TEST_F(Meetings, AGenerationWhoseLeaderWasKilledIsClosed) {
+  const auto text = [](const std::string& value) {
+    return std::vector<uint8_t>(value.begin(), value.end());
+  };
+  store->add("shardwise/generation", 1);
+  store->set("shardwise/1/open", text(shardwise::detail::Segment::random_name() + " 2\nsame"));
+  EXPECT_THAT(meet(arrivals({1, 0}, 2)), Each("meeting 1"));
+}
+
+TEST_F(Meetings, TwoClaimsOfOneGpuFailOnAll) {
+  auto ranks = arrivals({0, 1, 2}, 3);
+  for (Arrival& arrival : ranks) {
+    arrival.claim = arrival.rank == 0 ? "gpu a" : "gpu b";
+    arrival.claim_conflict = "shared";
+  }
+  EXPECT_THAT(meet(ranks), Each("shared"));
+  ranks[2].claim = "gpu c";
+  EXPECT_THAT(meet(ranks), Each("meeting 2"));
+}
+
+TEST_F(Meetings, StoreOperationsForEachRankDoNotGrow) {
+  std::vector<int> ranks(64);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  EXPECT_THAT(meet(arrivals(ranks, 64)), Each("meeting 1"));
+  EXPECT_LE(store->operations, 64 * 12);
+}
+
+TEST(OwnStore, ThreadsCanBeRanks) {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  for (const std::string backend : {"shm", "gloo"}) {
+    const auto rank_main = [&](int rank) {
+      const sw::ProcessGroupManager groups({.backend = backend, .device = "cpu"}, store, rank, 3);
+      return sw::all_reduce(torch::tensor(rank + 1), groups.data()).item<int>();
+    };
+    auto second = std::async(std::launch::async, rank_main, 1);
+    auto third = std::async(std::launch::async, rank_main, 2);
+    EXPECT_EQ(rank_main(0), 6);
+    EXPECT_EQ(second.get(), 6);
+    EXPECT_EQ(third.get(), 6);
+  }
+  EXPECT_THROW(sw::ProcessGroupManager({}, store, 3, 3), sw::ConfigError);
+}
+
+}  // namespace

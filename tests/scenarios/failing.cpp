@@ -1,0 +1,81 @@
+// Jobs in which one rank goes wrong.
+
+#include <unistd.h>
+
+#include <csignal>
+#include <future>
+
+#include "scenarios/scenario.h"
+
+namespace {
+
+/// Returns only for "return".
+void go_wrong(const std::string& how) {
+  if (how == "kill") raise(SIGKILL);
+  if (how == "stop") raise(SIGSTOP);
+  if (how == "exit") _exit(0);
+  if (how == "throw") throw std::runtime_error("the disk is on fire");
+  if (how == "sleep") pause();
+}
+
+// HOW RANK WHEN: that rank goes wrong before the "first" call on its tensor group, or a "later"
+// one.
+SCENARIO(fault) {
+  const sw::ProcessGroupManager groups(layout);
+  const auto x = torch::ones({4}, groups.device());
+  if (arguments.at(2) == "later") {
+    sw::all_reduce(x, groups.tensor()).cpu();
+    sw::barrier(groups.world());
+  }
+  if (groups.world().rank() == std::stoi(arguments.at(1))) return go_wrong(arguments.at(0));
+  sw::all_reduce(x, groups.tensor()).cpu();
+  sw::barrier(groups.world());
+}
+
+// Rank 1 throws with a call in its queue that rank 0 will never make.
+SCENARIO(throw_with_queued_call) {
+  const sw::ProcessGroupManager groups(layout);
+  sw::barrier(groups.data());
+  if (groups.world().rank() == 0) return sw::barrier(groups.world());
+  sw::all_reduce_async(torch::ones({4}), groups.data());
+  go_wrong("throw");
+}
+
+SCENARIO(abort_from_a_thread) {
+  const sw::ProcessGroupManager groups(layout);
+  sw::barrier(groups.world());
+  sw::barrier(groups.data());
+  if (groups.world().rank() == 1) return sw::barrier(groups.data());
+  const auto aborter = std::async(std::launch::async, [&] {
+    usleep(300'000);
+    groups.abort();
+  });
+  try {
+    sw::barrier(groups.world());
+  } catch (const sw::PeerError& error) {
+    say("first: ", error.what());
+  }
+  sw::barrier(groups.data());
+}
+
+// Whichever thread comes second is refused, and only then does rank 1 let the first one finish.
+SCENARIO(two_threads) {
+  const sw::ProcessGroupManager groups(layout);
+  const auto enter = [&] {
+    try {
+      sw::barrier(groups.world());
+      say("one thread passed");
+    } catch (const sw::Error& error) {
+      say("refused: ", error.what());
+      sw::barrier(groups.data());
+    }
+  };
+  if (groups.world().rank() == 1) {
+    sw::barrier(groups.data());
+    return sw::barrier(groups.world());
+  }
+  const auto other = std::async(std::launch::async, enter);
+  enter();
+}
+
+}  // namespace

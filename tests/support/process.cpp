@@ -1,0 +1,162 @@
+#include "support/process.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+#include <fstream>
+
+#include "transport/deadline.h"
+#include "transport/network.h"
+
+namespace fs = std::filesystem;
+using shardwise::detail::Deadline;
+
+namespace {
+
+std::vector<char*> pointers_to(const Command& texts) {
+  std::vector<char*> pointers;
+  for (const std::string& text : texts) pointers.push_back(const_cast<char*>(text.c_str()));
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+}  // namespace
+
+Process::Process(const Command& command, const Variables& variables) {
+  Command environment;
+  for (const auto& [name, value] : variables) environment.push_back(name + "=" + value);
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (!variables.contains(std::string(*entry, std::strcspn(*entry, "=")))) {
+      environment.emplace_back(*entry);
+    }
+  }
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) throw std::runtime_error("cannot make a pipe");
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, ends[1], STDERR_FILENO);
+  const int error = posix_spawnp(&id_, command[0].c_str(), &actions, nullptr,
+                                 pointers_to(command).data(), pointers_to(environment).data());
+  posix_spawn_file_actions_destroy(&actions);
+  close(ends[1]);
+  pipe_ = ends[0];
+  if (error != 0) throw std::runtime_error("cannot start " + command[0] + ": " + strerror(error));
+}
+
+Process::~Process() {
+  if (!code_) {
+    kill(id_, SIGKILL);
+    waitpid(id_, nullptr, 0);
+  }
+  close(pipe_);
+}
+
+void Process::signal(int number) const {
+  if (!code_) kill(id_, number);
+}
+
+bool Process::read_some() {
+  pollfd readable{pipe_, POLLIN, 0};
+  if (poll(&readable, 1, 10) <= 0) return false;
+  std::array<char, 1 << 16> buffer;
+  const ssize_t count = read(pipe_, buffer.data(), buffer.size());
+  if (count > 0) output_.append(buffer.data(), count);
+  if (count == 0) usleep(2000);
+  return count > 0;
+}
+
+std::string Process::await_output(const std::string& text) {
+  for (const Deadline deadline(120); output_.find(text) == std::string::npos; read_some()) {
+    if (deadline.passed()) throw std::runtime_error("never printed `" + text + "`:\n" + output_);
+  }
+  return output_;
+}
+
+Outcome Process::finish(double seconds) {
+  for (const Deadline deadline(seconds); !code_; read_some()) {
+    int status = 0;
+    if (waitpid(id_, &status, WNOHANG) == id_) {
+      code_ = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+    } else if (deadline.passed()) {
+      throw std::runtime_error("the process hangs. Its output:\n" + output_);
+    }
+  }
+  while (read_some()) {
+  }
+  return {*code_, output_};
+}
+
+std::string program(const std::string& name) {
+  return fs::read_symlink("/proc/self/exe").replace_filename(name);
+}
+
+Command operator+(Command first, const Command& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+Command launched(int ranks, const Command& command, const Command& options) {
+  return Command{program("shardwise"), "run", "-n", std::to_string(ranks)} + options +
+         Command{"--"} + command;
+}
+
+Command scenario(const std::string& name, const std::string& layout, const Command& arguments) {
+  return Command{program("scenarios"), name, "parallel: " + layout} + arguments;
+}
+
+Variables plain_rank(int rank, int size, int port) {
+  return {{"RANK", std::to_string(rank)},
+          {"WORLD_SIZE", std::to_string(size)},
+          {"MASTER_ADDR", "127.0.0.1"},
+          {"MASTER_PORT", std::to_string(port)},
+          {"OMP_NUM_THREADS", "1"}};
+}
+
+int free_port() {
+  const auto listener = shardwise::detail::listen_on("127.0.0.1", 0);
+  close(listener.descriptor);
+  return listener.port;
+}
+
+bool is_running(pid_t id) {
+  std::string line;
+  std::getline(std::ifstream("/proc/" + std::to_string(id) + "/stat"), line);
+  return !line.empty() && line[line.rfind(')') + 2] != 'Z';
+}
+
+std::vector<double> numbers_after(const std::string& text, const std::string& label) {
+  std::vector<double> numbers;
+  for (size_t at = text.find(label); at != std::string::npos; at = text.find(label, at + 1)) {
+    char* end = nullptr;
+    const char* start = text.c_str() + at + label.size();
+    const double number = std::strtod(start, &end);
+    if (end != start) numbers.push_back(number);
+  }
+  return numbers;
+}
+
+Scratch::Scratch() {
+  std::string name = fs::temp_directory_path() / "shardwise-test-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr) throw std::runtime_error("cannot make " + name);
+  path_ = name;
+}
+
+Scratch::~Scratch() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
+std::string Scratch::write(const std::string& name, const std::string& contents) const {
+  const fs::path file = path_ / name;
+  fs::create_directories(file.parent_path());
+  std::ofstream(file, std::ios::binary) << contents;
+  return file;
+}

@@ -1,0 +1,123 @@
+#include <csignal>
+#include <list>
+#include <thread>
+
+#include "cores.h"
+#include "support/errors.h"
+#include "support/process.h"
+
+namespace {
+
+Command script(const std::string& text) { return {"sh", "-c", text}; }
+
+void expect_all_gone(const std::string& output, size_t count) {
+  const auto ids = numbers_after(output, "process ");
+  EXPECT_EQ(ids.size(), count) << output;
+  for (const double id : ids) {
+    for (int look = 0; look < 500 && is_running(static_cast<pid_t>(id)); ++look) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    EXPECT_FALSE(is_running(static_cast<pid_t>(id)));
+  }
+}
+
+TEST(RunCommand, GivesTorchrunsVariablesAndLabelsOutput) {
+  const auto outcome =
+      run(launched(
+              2, script("echo $RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR "
+                        "$TORCHELASTIC_USE_AGENT_STORE.$TORCHELASTIC_ERROR_FILE.; printf end >&2")),
+          {{"RANK", "9"}, {"TORCHELASTIC_ERROR_FILE", "stale"}});
+  EXPECT_EQ(outcome.code, 0);
+  EXPECT_THAT(outcome.output, Mentions("[rank 0] 0 0 2 127.0.0.1 True..\n",
+                                       "[rank 1] 1 1 2 127.0.0.1 True..\n", "[rank 1] end\n"));
+}
+
+TEST(RunCommand, NumbersRanksAcrossHosts) {
+  const Command hosts = {"--nodes", "3", "--node-rank", "2", "--master-addr", "127.0.0.1"};
+  EXPECT_THAT(
+      run(launched(2, script("echo $RANK $LOCAL_RANK $WORLD_SIZE $MASTER_PORT"), hosts)).output,
+      Mentions("[rank 5] 5 1 6 29500"));
+  EXPECT_THAT(run(launched(2, {"true"}, {"--nodes", "2"})).output, Mentions("--master-addr"));
+  EXPECT_THAT(run(launched(2, {"true"}, {"--node-rank", "1"})).output, Mentions("from 0"));
+}
+
+TEST(RunCommand, ArgumentsArriveAsTyped) {
+  const auto outcome =
+      run(launched(1, {"printf", "<%s>", "a b", "$HOME;*", "", "-n", "--", "[x,y]", "[]", "--help"},
+                   {"--no-label"}));
+  EXPECT_THAT(outcome.output, Mentions("<a b><$HOME;*><><-n><--><[x,y]><[]><--help>"));
+  EXPECT_THAT(run({program("shardwise"), "run", "-n", "1", "echo", "-n", "[a]", "--", "b"}).output,
+              Mentions("[rank 0] [a] -- b\n"));
+  EXPECT_THAT(run(launched(1, {"true"}, {"--nprocs"})).output,
+              Mentions("unknown option `--nprocs`"));
+}
+
+TEST(RunCommand, SharesThreadsUnlessTheUserChose) {
+  using namespace shardwise::tools;
+  const Command print = launched(2, script("echo threads $OMP_NUM_THREADS.$MKL_NUM_THREADS."));
+  const Command clean = {"env", "-u", "OMP_NUM_THREADS", "-u", "MKL_NUM_THREADS"};
+  const auto threads = std::to_string(share_cores(usable_cores(), cpu_quota(), 2)[0].threads);
+  EXPECT_THAT(run(clean + print).output, Mentions("threads " + threads + "." + threads + "."));
+  EXPECT_THAT(run(clean + Command{"OMP_NUM_THREADS=7"} + print).output, Mentions("threads 7.."));
+}
+
+TEST(RunCommand, NamesTheFirstFailureAndEndsTheOthers) {
+  const auto outcome = run(launched(
+      3,
+      script(
+          "trap '' TERM; sleep 600 & echo process $! process $$; [ $RANK = 1 ] && exit 7; wait")));
+  EXPECT_EQ(outcome.code, 7);
+  EXPECT_THAT(outcome.output, testing::EndsWith("the job failed: rank 1 exited with code 7\n"));
+  expect_all_gone(outcome.output, 6);
+}
+
+TEST(RunCommand, PassesCtrlCOn) {
+  Process job(
+      launched(2, script("trap 'echo saved; exit 0' INT; echo ready; while :; do sleep 1; done")));
+  job.await_output("[rank 0] ready");
+  job.await_output("[rank 1] ready");
+  job.signal(SIGINT);
+  const auto outcome = job.finish();
+  EXPECT_EQ(outcome.code, 130);
+  EXPECT_THAT(outcome.output, Mentions("[rank 0] saved", "[rank 1] saved"));
+}
+
+TEST(RunCommand, KillingTheLauncherEndsItsRanks) {
+  Process job(launched(2, script("echo process $$; exec sleep 600")));
+  job.await_output("[rank 0] process");
+  job.await_output("[rank 1] process");
+  job.signal(SIGKILL);
+  expect_all_gone(job.finish().output, 2);
+}
+
+TEST(RunCommand, AMissingProgramIsNamed) {
+  const auto outcome = run(launched(2, {"./no-such-program"}));
+  EXPECT_EQ(outcome.code, 1);
+  EXPECT_THAT(outcome.output, Mentions("cannot start `./no-such-program`", "No such file"));
+  EXPECT_NE(run(launched(0, {"true"})).code, 0);
+}
+
+TEST(RunCommand, EightLaunchesAtOnceAllSucceed) {
+  std::list<Process> jobs;
+  for (int i = 0; i < 8; ++i) jobs.emplace_back(launched(2, scenario("sums", "{}", {"10"})));
+  for (Process& job : jobs) {
+    const auto outcome = job.finish();
+    EXPECT_EQ(outcome.code, 0) << outcome.output;
+  }
+}
+
+TEST(LayoutCommand, PrintsTheGridOrJson) {
+  const Command command = {program("shardwise"), "layout",
+                           SHARDWISE_SOURCE_DIR "/configs/tensor2.yaml", "-n"};
+  EXPECT_EQ(run(command + Command{"4", "--json"}).output,
+            R"({"world":[[0,1,2,3]],"data":[[0,2],[1,3]],"model":[[0,1],[2,3]],)"
+            R"("tensor":[[0,1],[2,3]]})"
+            "\n");
+  EXPECT_THAT(run(command + Command{"4"}).output,
+              Mentions("4 ranks = data 2 x tensor 2", "   3     1       1\n", "data: {0,2} {1,3}"));
+  const auto misfit = run(command + Command{"3"});
+  EXPECT_EQ(misfit.code, 1);
+  EXPECT_THAT(misfit.output, Mentions("tensor2.yaml:3:", "multiple of 2", "are 3"));
+}
+
+}  // namespace

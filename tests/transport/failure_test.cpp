@@ -1,0 +1,77 @@
+#include "support/errors.h"
+#include "support/job.h"
+
+namespace {
+
+// Unless a test sets a timeout, there is none: only noticing the failure can end a wait.
+class Failures : public testing::TestWithParam<std::string> {
+ protected:
+  static std::string layout(const std::string& sizes, const std::string& timeout = "never") {
+    return "{backend: " + GetParam() + ", timeout_seconds: " + timeout + ", " + sizes + "}";
+  }
+  static std::string failure_of(Process& rank) {
+    const auto outcome = rank.finish(60);
+    EXPECT_EQ(outcome.code, 1) << outcome.output;
+    return outcome.output;
+  }
+};
+INSTANTIATE_TEST_SUITE_P(On, Failures, testing::Values("shm", "gloo"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(Failures, ARankThatDiesOrLeavesIsNamed) {
+  for (const auto& [how, when] : {std::pair{"kill", "later"},
+                                  {"kill", "first"},
+                                  {"exit", "later"},
+                                  {"return", "later"},
+                                  {"return", "first"}}) {
+    BareJob job(3, scenario("fault", layout("tensor: 3"), {how, "2", when}));
+    const std::string cause = how == std::string("return") ? "rank 2 left early" : "rank 2 died";
+    for (const int rank : {0, 1}) {
+      EXPECT_THAT(failure_of(job[rank]), Mentions("PeerError", cause)) << how << " " << when;
+    }
+  }
+}
+
+TEST_P(Failures, TheDeathOfRankZeroIsSurvived) {
+  BareJob job(3, scenario("fault", layout("tensor: 3"), {"kill", "0", "later"}));
+  for (const int rank : {1, 2}) EXPECT_THAT(failure_of(job[rank]), Mentions("rank 0 died"));
+}
+
+TEST_P(Failures, TheFirstCauseReachesEveryGroup) {
+  BareJob job(4, scenario("fault", layout("tensor: 2"), {"kill", "3", "later"}));
+  for (const int rank : {0, 1, 2}) EXPECT_THAT(failure_of(job[rank]), Mentions("rank 3 died"));
+}
+
+TEST_P(Failures, UnwindingBlocksNobody) {
+  for (const Command& command : {scenario("fault", layout("tensor: 2"), {"throw", "1", "later"}),
+                                 scenario("throw_with_queued_call", layout("data: 2"))}) {
+    BareJob job(2, command);
+    EXPECT_THAT(failure_of(job[0]), Mentions("PeerError", "rank 1 threw an exception"));
+    EXPECT_THAT(failure_of(job[1]), Mentions("the disk is on fire"));
+  }
+}
+
+TEST_P(Failures, ASubgroupsTimeoutNamesGroupAndRank) {
+  for (const auto& [how, when] : {std::pair{"sleep", "first"}, {"stop", "later"}}) {
+    BareJob job(3, scenario("fault", layout("tensor: 3", "4"), {how, "1", when}));
+    for (const int rank : {0, 2}) {
+      EXPECT_THAT(failure_of(job[rank]), Mentions("PeerError", "group 'tensor'",
+                                                  "timed out after 4 s waiting for rank 1;"));
+    }
+  }
+}
+
+TEST_P(Failures, AbortEndsPresentAndFutureWaits) {
+  BareJob job(2, scenario("abort_from_a_thread", layout("data: 2")));
+  EXPECT_THAT(failure_of(job[0]), Mentions("first: barrier on group 'world'",
+                                           "PeerError: barrier on group 'data'", "called abort()"));
+  EXPECT_THAT(failure_of(job[1]), Mentions("rank 0 called abort()"));
+}
+
+TEST_P(Failures, TwoThreadsInOneGroupGetAnError) {
+  const auto outcome = run(launched(2, scenario("two_threads", layout("data: 2"))));
+  EXPECT_EQ(outcome.code, 0);
+  EXPECT_THAT(outcome.output, Mentions("another thread is in a call", "one thread passed"));
+}
+
+}  // namespace

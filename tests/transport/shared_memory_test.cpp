@@ -1,0 +1,59 @@
+#include <csignal>
+#include <thread>
+
+#include "support/errors.h"
+#include "support/job.h"
+
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The segment that a process has open, once it has one; " (deleted)" follows if it has no name.
+std::string segment_of(pid_t id) {
+  for (int look = 0; look < 6000; ++look) {
+    for (const auto& entry : fs::directory_iterator("/proc/" + std::to_string(id) + "/fd")) {
+      std::error_code closed;
+      const std::string target = fs::read_symlink(entry, closed);
+      if (target.starts_with("/dev/shm/shardwise-")) return target;
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  return "none";
+}
+
+TEST(SharedMemory, HasNoNameAfterStartUp) {
+  BareJob job(2, scenario("idle"));
+  for (const int rank : {0, 1}) {
+    job[rank].await_output("ready");
+    EXPECT_THAT(segment_of(job[rank].id()), testing::EndsWith(" (deleted)"));
+  }
+}
+
+TEST(SharedMemory, TheNextRunRemovesWhatAKilledStartUpLeft) {
+  BareJob job(2, scenario("idle"), /*absent=*/1);
+  const std::string segment = segment_of(job[0].id());
+  ASSERT_TRUE(fs::exists(segment));
+  job[0].signal(SIGKILL);
+  job[0].finish();
+  EXPECT_EQ(run(launched(2, scenario("sums", "{}", {"1"}))).code, 0);
+  EXPECT_FALSE(fs::exists(segment));
+}
+
+TEST(SharedMemory, TwoJobsWithTwoGroupsEachStayExact) {
+  const Command command = launched(2, scenario("sums", "{tensor: 2}", {"10000"}));
+  Process first(command);
+  Process second(command);
+  for (Process* job : {&first, &second}) {
+    const auto outcome = job->finish();
+    EXPECT_EQ(outcome.code, 0);
+    EXPECT_THAT(outcome.output, Mentions("exact on rank 1 of 2 with tensor on shm"));
+  }
+}
+
+TEST(SharedMemory, EightRanksOnOneCoreMakeProgress) {
+  const Command one_core = {"taskset", "-c", std::to_string(sched_getcpu())};
+  const auto outcome = run(one_core + launched(8, scenario("sums", "{tensor: 4}", {"1000"})));
+  EXPECT_EQ(outcome.code, 0) << outcome.output;
+}
+
+}  // namespace
