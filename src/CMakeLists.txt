@@ -39,24 +39,36 @@ add_library(shardwise SHARED
   launch/rendezvous.cpp
   launch/store.cpp
   launch/store_server.cpp
+  layers/check_replicas.cpp
+  layers/gradient_sum.cpp
   layers/linear.cpp
   layers/model_state.cpp
   layers/model_tensors.cpp
   layers/placement.cpp
+  layers/shared_weights.cpp
   layers/summary.cpp
+  layers/sync_batch_norm.cpp
   parallel/arguments.cpp
   parallel/call.cpp
   parallel/channel.cpp
   parallel/collectives.cpp
   parallel/connector.cpp
   parallel/group.cpp
+  parallel/losses.cpp
   parallel/operations.cpp
   parallel/partition.cpp
   parallel/primitives.cpp
   parallel/process_group_manager.cpp
   parallel/reducible.cpp
+  parallel/sparse_sum.cpp
   parallel/task.cpp
   parallel/value_collectives.cpp
+  training/adamw.cpp
+  training/buckets.cpp
+  training/clip_grad_norm.cpp
+  training/distributed_data_parallel.cpp
+  training/sampler.cpp
+  training/sync_gradients.cpp
   transport/c10d/c10d_transport.cpp
   transport/c10d/gloo_backend.cpp
   transport/c10d/gloo_link.cpp

@@ -17,14 +17,25 @@ endfunction()
 add_test_program(rank_tests
   layers/linear_test.cpp
   layers/model_state_test.cpp
+  layers/shared_weights_test.cpp
+  layers/sync_batch_norm_test.cpp
   parallel/async_test.cpp
   parallel/collectives_test.cpp
   parallel/dtypes_test.cpp
+  parallel/losses_test.cpp
   parallel/manager_test.cpp
   parallel/mismatch_test.cpp
   parallel/primitives_test.cpp
   support/ranks.cpp
-  support/tensors.cpp)
+  support/tensors.cpp
+  training/adamw_test.cpp
+  training/clip_test.cpp
+  training/gradients_test.cpp
+  training/layouts_test.cpp
+  training/sampler_test.cpp)
+if(with_nccl)
+  target_sources(rank_tests PRIVATE parallel/cuda_test.cpp)
+endif()
 target_precompile_headers(rank_tests REUSE_FROM test_pch)
 
 # One process, with tensors.
@@ -49,54 +60,14 @@ add_test_program(job_tests
   support/process.cpp
   tools/command_test.cpp
   tools/cores_test.cpp
+  training/programs_test.cpp
   transport/failure_test.cpp
   transport/segment_test.cpp
   transport/shared_memory_test.cpp)
 target_link_libraries(job_tests PRIVATE GTest::gtest_main)
 
-add_test_program(scenarios scenarios/failing.cpp scenarios/healthy.cpp scenarios/main.cpp)
+add_test_program(scenarios scenarios/failing.cpp scenarios/healthy.cpp scenarios/main.cpp
+  scenarios/training.cpp)
 target_precompile_headers(scenarios REUSE_FROM test_pch)
 
-add_test(NAME unit COMMAND unit_tests)
-
-# add_job_test(NAME FILTER). Whatever no call names runs as the test `jobs`.
-set(named_filters "")
-macro(add_job_test name filter)
-  add_test(NAME ${name} COMMAND job_tests --gtest_filter=${filter})
-  string(APPEND named_filters ":${filter}")
-endmacro()
-macro(leave_out filter reason)
-  message(NOTICE "Shardwise leaves out the tests ${filter}, which need ${reason}.")
-  string(APPEND named_filters ":${filter}")
-endmacro()
-
-add_job_test(failures "*/Failures.*")
-if(SHARDWISE_BUILD_EXAMPLES)
-  add_job_test(launchers.torchrun "Demo.*:Torchrun.*")
-  add_job_test(launchers.mpirun "Mpirun.*")
-else()
-  leave_out("Demo.*:Torchrun.*:Mpirun.*" "the examples")
-endif()
-execute_process(COMMAND unshare --mount --net true RESULT_VARIABLE unprivileged ERROR_QUIET)
-if(unprivileged)
-  leave_out("SmallSharedMemory.*:TwoHosts.*" "root to make namespaces")
-else()
-  add_job_test(namespaces "SmallSharedMemory.*:TwoHosts.*")
-endif()
-add_test(NAME jobs COMMAND job_tests --gtest_filter=-${named_filters})
-
-set(SHARDWISE_TEST_DEVICE cpu CACHE STRING "The device that the rank tests compute on")
-set(SHARDWISE_TEST_BACKENDS "shm;gloo" CACHE STRING "The backends that the rank tests run on")
-foreach(backend IN LISTS SHARDWISE_TEST_BACKENDS)
-  foreach(ranks 1 2 3 4)
-    add_test(NAME ranks.${backend}.${ranks}
-      COMMAND shardwise_command run -n ${ranks} -- $<TARGET_FILE:rank_tests>)
-    set_tests_properties(ranks.${backend}.${ranks} PROPERTIES TIMEOUT 600 PROCESSORS ${ranks}
-      ENVIRONMENT "SHARDWISE_TEST_BACKEND=${backend};SHARDWISE_TEST_DEVICE=${SHARDWISE_TEST_DEVICE}")
-  endforeach()
-endforeach()
-
-# c10d's store looks up the name of each address that it connects to. This keeps those questions
-# from leaving the machine.
-get_directory_property(all_tests TESTS)
-set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT RES_OPTIONS=attempts:0)
+include(suites.cmake)

@@ -45,15 +45,20 @@ Training train(const Settings& settings, const Corpus& corpus,
   for (const auto& parameter : sw::parameters(run.model)) {
     run.parameter_bytes += parameter.numel() * parameter.element_size();
   }
-  torch::optim::AdamW optimizer(sw::parameters(run.model), torch::optim::AdamWOptions(3e-3));
+  sw::AdamW optimizer(sw::parameters(run.model), torch::optim::AdamWOptions(3e-3));
 
   const auto start = std::chrono::steady_clock::now();
   for (int64_t step = 0; step < settings.steps; ++step) {
-    const auto batch = corpus.batch(step, settings.batch).to(groups.device());
+    const auto whole_batch = corpus.batch(step, settings.batch);
+    const auto batch = sw::split_to(whole_batch, 0, groups.data()).to(groups.device());
     optimizer.zero_grad();
     const auto logits = run.model(batch.slice(1, 0, -1));
-    const auto loss = torch::cross_entropy_loss(logits.flatten(0, 1), batch.slice(1, 1).flatten());
+    const auto targets = batch.slice(1, 1).flatten();
+    const auto sum =
+        torch::cross_entropy_loss(logits.flatten(0, 1), targets, {}, at::Reduction::Sum);
+    const auto loss = sw::mean(sum, targets.numel(), groups.data());
     loss.backward();
+    sw::sync_gradients(run.model, groups);
     optimizer.step();
     run.losses.push_back(loss.item<double>());
     if (groups.world().rank() == 0 && is_reported(step, settings.steps)) {

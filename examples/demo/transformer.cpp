@@ -25,8 +25,8 @@ torch::Tensor BlockImpl::forward(torch::Tensor x) {
                          .view({x.size(0), x.size(1), 3, qkv->local_pieces(), head_width})
                          .permute({2, 0, 3, 1, 4})
                          .unbind();
-  // A rank without heads has nothing to attend to, but its backward must still reach qkv.
-  const auto mixed = qkv->local_pieces() == 0
+  // A rank without heads or samples has nothing to attend to, but its backward must reach qkv.
+  const auto mixed = parts[2].numel() == 0
                          ? parts[2]
                          : torch::scaled_dot_product_attention(parts[0], parts[1], parts[2], {}, 0,
                                                                /*is_causal=*/true);

@@ -148,8 +148,15 @@ Entry find_section(const std::string& text, const std::string& file) {
   // An empty section is the default layout, unless its keys have lost their indentation.
   if (sections[0].value.IsNull()) {
     for (const Entry& document : documents) {
-      for (const Entry& stray : document.entries(Entry::Keys::Keywords, "tensor")) {
-        stray.fail("`" + stray.key + "` is outside the empty `parallel` section; indent it");
+      for (const std::string& key : kKeys) {
+        for (const Entry& stray : document.entries(Entry::Keys::Keywords, key)) {
+          // These may well be the user's own, unless they hold a size.
+          const bool common = key == "data" || key == "model" || key == "device" || key == "groups";
+          if (common && !stray.integer()) continue;
+          stray.fail(
+              "`" + stray.key +
+              "` is outside the empty `parallel` section; indent it, or write `parallel: {}`");
+        }
       }
     }
   }

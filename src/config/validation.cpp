@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "config/yaml_entry.h"
 #include "shardwise/errors.h"
 #include "util/text.h"
 
@@ -51,7 +52,7 @@ std::set<std::string> validate_names(const Layout& layout) {
   }
   std::set<std::string> names = {"world", "data", "model", "tensor"};
   const auto claim = [&](const std::string& section, const std::string& name) {
-    if (name.empty() || !names.insert(name).second) {
+    if (name.empty() || is_mode_name(keyword(name)) || !names.insert(name).second) {
       reject(layout, section + "." + name,
              "the name `" + name + "` in `" + section + "` is already taken; choose another");
     }

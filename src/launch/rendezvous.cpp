@@ -170,7 +170,22 @@ std::string Rendezvous::fetch(const std::string& key, int from) {
 }
 
 void Rendezvous::finish() {
-  if (arrival_.rank != 0) return publish(concat("finished/", arrival_.rank), "");
+  if (arrival_.rank != 0) {
+    publish(concat("finished/", arrival_.rank), "");
+  } else {
+    await_finished();
+  }
+  // Only now: nothing waits on this connection any more, so `set` cannot block.
+  job_->health->announce_with([store = job_->store](const std::string& cause) {
+    try {
+      store->set(kFailureKey, cause);
+    } catch (const std::exception&) {
+      return;  // the others will find the store gone as well
+    }
+  });
+}
+
+void Rendezvous::await_finished() {
   // A courtesy, and short: a rank that died on the way is named by the first call that needs it.
   attend([store = job_->store, keys = finished_keys(arrival_.size),
           deadline = Deadline(std::min(arrival_.timeout_seconds, 10.0))] {

@@ -44,6 +44,7 @@ class Rendezvous {
   void finish();
 
  private:
+  void await_finished();
   void attend(std::function<void()> errand, const std::vector<int>& awaited = {});
 
   Arrival arrival_;

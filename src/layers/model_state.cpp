@@ -46,7 +46,7 @@ std::vector<at::Tensor> parameters(ModuleRef model) {
 void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
   const detail::Caller caller("sync_parameters");
   const auto tensors = detail::model_tensors(model);
-  for (const Group& axis : groups.axes()) detail::check_same_model(tensors, axis);
+  detail::check_same_model(tensors, groups);
   // Axis by axis, each rank ends with the values of the rank that is first on all of them.
   for (const Group& axis : groups.axes()) {
     for (const auto& entry : tensors) {

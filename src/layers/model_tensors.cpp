@@ -110,4 +110,27 @@ void check_same_model(const std::vector<ModelTensor>& tensors, const Group& grou
   }
 }
 
+void check_same_model(const std::vector<ModelTensor>& tensors, const ProcessGroupManager& groups) {
+  std::string difference;
+  for (const Group& axis : groups.axes()) {
+    try {
+      check_same_model(tensors, axis);
+    } catch (const MismatchError& error) {
+      if (difference.empty()) difference = error.what();
+    }
+  }
+  difference = first_finding(difference, groups);
+  if (!difference.empty()) throw MismatchError(difference);
+}
+
+std::string first_finding(std::string finding, const ProcessGroupManager& groups) {
+  for (const Group& axis : groups.axes()) {
+    for (const c10::IValue& other : all_gather_object(finding, axis)) {
+      finding = other.toStringRef();
+      if (!finding.empty()) break;
+    }
+  }
+  return finding;
+}
+
 }  // namespace shardwise::detail

@@ -5,6 +5,7 @@
 
 #include "shardwise/layers/module_ref.h"
 #include "shardwise/layers/placement.h"
+#include "shardwise/parallel/process_group_manager.h"
 
 namespace shardwise::detail {
 
@@ -28,5 +29,11 @@ std::vector<ModelTensor> model_parameters(ModuleRef model);
 /// Throws `MismatchError` on all of `group` unless its ranks hold tensors of the same names, whole
 /// shapes and dtypes.
 void check_same_model(const std::vector<ModelTensor>& tensors, const Group& group);
+/// The same across all ranks.
+void check_same_model(const std::vector<ModelTensor>& tensors, const ProcessGroupManager& groups);
+
+/// The first `finding` of any rank that is not empty, on all ranks. It goes axis by axis, since
+/// connecting the world group of a large job is costly.
+std::string first_finding(std::string finding, const ProcessGroupManager& groups);
 
 }  // namespace shardwise::detail

@@ -25,12 +25,8 @@ void check_segments(const Split& split) {
 void check_independent(const Split& one, const Split& other) {
   require(one.dim != other.dim, "dim ", one.dim,
           " is split twice; split it once, over a named group of both axes");
-  std::vector<int> common;
-  std::set_intersection(one.group.ranks().begin(), one.group.ranks().end(),
-                        other.group.ranks().begin(), other.group.ranks().end(),
-                        std::back_inserter(common));
-  require(common.size() <= 1, "the groups '", one.group.name(), "' and '", other.group.name(),
-          "' share an axis; split each dimension over axes of its own");
+  require(common_ranks(one.group, other.group) <= 1, "the groups '", one.group.name(), "' and '",
+          other.group.name(), "' share an axis; split each dimension over axes of its own");
 }
 
 /// `check(split, length)` compares a split with the length of its dimension.
@@ -95,10 +91,15 @@ std::vector<int64_t> whole_shape(at::IntArrayRef local, const Placement& placeme
   return shape;
 }
 
+int common_ranks(const Group& one, const Group& other) {
+  return static_cast<int>(std::count_if(one.ranks().begin(), one.ranks().end(), [&](int rank) {
+    return std::binary_search(other.ranks().begin(), other.ranks().end(), rank);
+  }));
+}
+
 bool is_split_over(const Placement& placement, const Group& axis) {
   return std::any_of(placement.begin(), placement.end(), [&](const Split& split) {
-    const auto& ranks = split.group.ranks();
-    return std::includes(ranks.begin(), ranks.end(), axis.ranks().begin(), axis.ranks().end());
+    return common_ranks(axis, split.group) == axis.size();
   });
 }
 

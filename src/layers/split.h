@@ -28,6 +28,9 @@ Placement checked_placement(const Placement& placement, at::IntArrayRef local,
 
 std::vector<int64_t> whole_shape(at::IntArrayRef local, const Placement& placement);
 
+/// How many ranks are in both groups. More than one means that they share an axis.
+int common_ranks(const Group& one, const Group& other);
+
 /// Whether some split divides the tensor along the grid's `axis`.
 bool is_split_over(const Placement& placement, const Group& axis);
 

@@ -21,13 +21,15 @@ std::shared_ptr<Channel> Channel::solo(const std::string& name, int rank, c10::D
 Channel::Channel(Parts parts)
     : parts_(std::move(parts)),
       health_(parts_.members.job ? parts_.members.job->health.get() : nullptr),
-      staged_(make_staged_transport(*parts_.host)) {}
+      staged_(make_staged_transport(*parts_.host, parts_.members.rank)) {}
 
 Channel::~Channel() {
   // Queued calls may wait for peers that are themselves waiting for this rank.
   if (std::uncaught_exceptions() > 0 && !queue_.is_idle()) {
-    health_->fail(concat("rank ", members().job->rank, " threw an exception; see its output"));
+    health_->fail(threw_exception(members().job->rank));
   }
+  queue_.drain();
+  parts_.host.reset();  // peers must see that this rank has left before NCCL waits for them
 }
 
 std::string Channel::locate(std::string_view operation, const std::string& caller) const {
@@ -69,7 +71,8 @@ std::shared_ptr<Task> Channel::start(std::string_view operation, const at::Tenso
     finish_queued();
     side_stream_ = c10::impl::VirtualGuardImpl(place.type()).getStreamFromGlobalPool(place);
   }
-  auto task = std::make_shared<Task>(input, on_gpu ? side_stream_ : std::nullopt);
+  auto task = std::make_shared<Task>(input, on_gpu ? side_stream_ : std::nullopt,
+                                     on_gpu && parts_.nccl ? health_->failure_flag() : nullptr);
   auto run = [this, task, body = std::move(body),
               call = Call{.operation = operation, .caller = Caller::current()}] {
     task->run([&] { return perform(call, body); });

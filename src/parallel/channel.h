@@ -16,6 +16,7 @@
 namespace shardwise::detail {
 
 class Channel;
+class Connector;
 
 /// One call in progress on a channel. An operation fills in `call`, then uses a transport.
 struct Exchange {
@@ -39,7 +40,9 @@ class Channel {
     c10::Device device = c10::kCPU;
     bool check_calls = true;
     std::unique_ptr<Transport> host = {};
-    std::unique_ptr<Transport> nccl = {};  // may use `host`; null without NCCL
+    std::unique_ptr<Transport> nccl = {};             // may use `host`; null without NCCL
+    int copies = 1;                                   // of the model, among the members
+    std::shared_ptr<const Connector> connector = {};  // what made this; null for a group of one
   };
   /// A group of one, whose only member is the world rank `rank`.
   static std::shared_ptr<Channel> solo(const std::string& name, int rank, c10::Device device);
@@ -52,6 +55,10 @@ class Channel {
   const std::string& name() const { return parts_.name; }
   const Members& members() const { return parts_.members; }
   c10::Device device() const { return parts_.device; }
+  int copies() const { return parts_.copies; }
+  const Connector& connector() const { return *parts_.connector; }
+  /// Counts the further channels opened for these members.
+  int next_sibling() { return ++siblings_; }
   std::string backend() const { return (parts_.nccl ? parts_.nccl : parts_.host)->name(); }
 
   /// How errors begin: "all_reduce on group 'tensor' (rank 1)".
@@ -111,6 +118,7 @@ class Channel {
   std::atomic<bool> entered_ = false;
   std::optional<c10::Stream> side_stream_;  // where background calls on a GPU run
   bool side_stream_is_ahead_ = false;
+  int siblings_ = 0;
   CallQueue queue_;  // last, so that its calls end before the transports do
 };
 

@@ -112,7 +112,8 @@ Tensor scatter(const Tensor& x, int64_t dim, int root, const Group& group,
 }
 Pending<> scatter_async(const Tensor& x, int64_t dim, int root, const Group& group,
                         const OptionalPartition& partition) {
-  return later("scatter", group, detail::scatter, x, dim, root, partition);
+  return later("scatter", group, detail::scatter, group.rank() == root ? x : Tensor(), dim, root,
+               partition);
 }
 
 Tensor gather(const Tensor& x, int64_t dim, int root, const Group& group,

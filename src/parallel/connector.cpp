@@ -1,6 +1,7 @@
 #include "parallel/connector.h"
 
 #include "config/validation.h"
+#include "shardwise/parallel/collectives.h"
 #include "transport/c10d/c10d_transport.h"
 #include "transport/c10d/gloo_link.h"
 #include "transport/shm/shm_transport.h"
@@ -13,8 +14,10 @@ constexpr const char* kNoRoom = "no room";
 
 }  // namespace
 
-Connector::Connector(const Layout& layout, const Members& world, c10::Device device, bool use_nccl)
+Connector::Connector(const Layout& layout, const Members& world, int model_size, c10::Device device,
+                     bool use_nccl)
     : layout_(layout),
+      model_size_(model_size),
       device_(device),
       nccl_(use_nccl ? make_nccl_hub(world, device, layout.share_gpus) : nullptr) {}
 
@@ -56,12 +59,24 @@ std::shared_ptr<Channel> Connector::connect(const std::string& name, const Membe
                        .members = members,
                        .device = device_,
                        .check_calls = layout_.check_calls,
-                       .host = host_transport(name, members, offer)};
+                       .host = host_transport(name, members, offer),
+                       // A group spans all of `data`, the slowest axis, or none of it.
+                       .copies = (members.ranks.back() - members.ranks.front()) / model_size_ + 1,
+                       .connector = shared_from_this()};
   if (nccl_) {
     parts.nccl = make_c10d_transport(make_nccl_link(nccl_, members, *parts.host), members.rank,
                                      members.size(), layout_.reduce_in_float32);
   }
   return std::make_shared<Channel>(std::move(parts));
+}
+
+Group open_sibling(const Group& group, const std::string& name) {
+  const Connector& connector = group.channel().connector();
+  Members members = group.channel().members();
+  members.key += concat("/", group.channel().next_sibling());
+  const bool offers = members.rank == 0 && connector.can_share_memory(members);
+  const auto offer = all_gather_object(offers ? connector.offer(members) : "", group).front();
+  return Group(connector.connect(name, members, offer.toStringRef()));
 }
 
 }  // namespace shardwise::detail

@@ -6,6 +6,7 @@
 
 #include "parallel/channel.h"
 #include "shardwise/config/layout.h"
+#include "shardwise/parallel/group.h"
 #include "transport/c10d/nccl_link.h"
 #include "transport/shm/region.h"
 
@@ -15,9 +16,10 @@ namespace shardwise::detail {
 ///
 /// A group on one host takes two steps, since its first rank reserves the memory for all: that
 /// rank calls `offer`, the others learn the text that it returns, and all call `connect`.
-class Connector {
+class Connector : public std::enable_shared_from_this<Connector> {
  public:
-  Connector(const Layout& layout, const Members& world, c10::Device device, bool use_nccl);
+  Connector(const Layout& layout, const Members& world, int model_size, c10::Device device,
+            bool use_nccl);
 
   bool can_share_memory(const Members& members) const;
   std::string offer(const Members& members) const;
@@ -30,8 +32,12 @@ class Connector {
                                             const std::string& offer) const;
 
   Layout layout_;
+  int model_size_;
   c10::Device device_;
   std::shared_ptr<NcclHub> nccl_;
 };
+
+/// A new channel for the same two or more ranks, with an order of calls of its own. All call it.
+Group open_sibling(const Group& group, const std::string& name);
 
 }  // namespace shardwise::detail

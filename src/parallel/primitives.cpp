@@ -79,7 +79,7 @@ struct Step : torch::CustomClassHolder {
   }
 };
 
-Tensor apply(c10::intrusive_ptr<Step> step, const Tensor& x);
+Tensor apply(const c10::intrusive_ptr<Step>& step, const Tensor& x);
 
 struct Primitive : torch::autograd::Function<Primitive> {
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x,
@@ -103,7 +103,7 @@ struct Primitive : torch::autograd::Function<Primitive> {
   }
 };
 
-Tensor apply(c10::intrusive_ptr<Step> step, const Tensor& x) {
+Tensor apply(const c10::intrusive_ptr<Step>& step, const Tensor& x) {
   if (step->group.size() == 1) return x;
   if (!x.requires_grad() || !c10::GradMode::is_enabled()) return step->run(x);
   return Primitive::apply(x, step);

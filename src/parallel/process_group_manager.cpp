@@ -29,7 +29,7 @@ struct ProcessGroupManager::State {
 
   ~State() {
     if (job && std::uncaught_exceptions() > exceptions_at_start) {
-      job->health->fail(concat("rank ", job->rank, " threw an exception; see its output"));
+      job->health->fail(detail::threw_exception(job->rank));
     }
   }
 
@@ -88,7 +88,8 @@ struct ProcessGroupManager::State {
       return detail::Members{job, std::move(key), std::move(ranks), static_cast<int>(rank)};
     };
 
-    const detail::Connector connector(layout, members_of("world"), device, use_nccl);
+    const auto connector = std::make_shared<detail::Connector>(
+        layout, members_of("world"), grid.axes().back().stride, device, use_nccl);
     for (const auto& name : names) {
       const detail::Members members = members_of(name);
       const std::string shown = name == Grid::kRest ? "rest of model" : name;
@@ -97,13 +98,13 @@ struct ProcessGroupManager::State {
         continue;
       }
       std::string offer;
-      if (connector.can_share_memory(members) && members.rank == 0) {
-        offer = connector.offer(members);
+      if (connector->can_share_memory(members) && members.rank == 0) {
+        offer = connector->offer(members);
         rendezvous.publish(members.key, offer);
-      } else if (connector.can_share_memory(members)) {
+      } else if (connector->can_share_memory(members)) {
         offer = rendezvous.fetch(members.key, members.ranks.front());
       }
-      add(name, connector.connect(shown, members, offer));
+      add(name, connector->connect(shown, members, offer));
     }
     for (const auto& axis : grid.axes()) {
       if (axis.size > 1) axes.push_back(groups.at(axis.name));

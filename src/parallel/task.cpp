@@ -28,7 +28,9 @@ void order_streams(c10::Stream awaited, c10::Stream waiting) {
   event.block(waiting);
 }
 
-Task::Task(const at::Tensor& input, std::optional<c10::Stream> stream) : stream_(stream) {
+Task::Task(const at::Tensor& input, std::optional<c10::Stream> stream,
+           std::shared_ptr<const std::atomic<bool>> aborted)
+    : stream_(stream), aborted_(std::move(aborted)) {
   if (!stream_) return;
   order_streams(current_stream_beside(*stream_), *stream_);
   mark_used_on(input, *stream_);
@@ -67,6 +69,11 @@ const Task::Tensors& Task::wait() {
     finished_.wait(lock, [&] { return is_ready(); });
   }
   if (error_) std::rethrow_exception(error_);
+  if (aborted_ && *aborted_) {
+    throw PeerError(
+        "wait: the job has failed, so this result is not valid; any call on the group names the "
+        "cause");
+  }
   if (stream_) {
     const c10::Stream current = current_stream_beside(*stream_);
     done_->block(current);

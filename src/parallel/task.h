@@ -20,7 +20,9 @@ class Task {
   using Tensors = std::vector<at::Tensor>;
 
   /// With a `stream`, the call runs there, after what the current stream has queued for `input`.
-  Task(const at::Tensor& input, std::optional<c10::Stream> stream);
+  /// `aborted`, if given, tells whether work that was launched there may have been cut short.
+  Task(const at::Tensor& input, std::optional<c10::Stream> stream,
+       std::shared_ptr<const std::atomic<bool>> aborted);
   Task(const Task&) = delete;
   Task& operator=(const Task&) = delete;
   /// Warns of an error that nobody waited for.
@@ -32,6 +34,7 @@ class Task {
 
  private:
   std::optional<c10::Stream> stream_;
+  std::shared_ptr<const std::atomic<bool>> aborted_;
   std::optional<c10::Event> done_;
   std::mutex mutex_;
   std::condition_variable finished_;

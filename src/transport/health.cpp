@@ -4,12 +4,19 @@
 
 namespace shardwise::detail {
 
+std::string threw_exception(int rank) {
+  return concat("rank ", rank, " threw an exception; see its output");
+}
+
+std::string failed_first(const std::string& cause) { return "the job failed first at: " + cause; }
+
 void Health::fail(const std::string& cause) {
   const std::lock_guard lock(mutex_);
   if (failed()) return;
   cause_ = cause;
   failed_->store(true, std::memory_order_release);
   if (board_) board_->post_failure(cause);
+  if (herald_) herald_(cause);
 }
 
 std::optional<std::string> Health::trouble(std::span<const int> awaited) const {
@@ -20,7 +27,7 @@ std::optional<std::string> Health::trouble(std::span<const int> awaited) const {
     if (departure) break;
   }
   // Read last and preferred: a rank that left over a failure posted that first.
-  if (const auto failure = board_->failure()) return "the job failed first at: " + *failure;
+  if (const auto failure = board_->failure()) return failed_first(*failure);
   return departure;
 }
 

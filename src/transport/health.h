@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -13,6 +14,11 @@
 
 namespace shardwise::detail {
 
+/// The cause that a rank gives when its groups go because an exception is unwinding.
+std::string threw_exception(int rank);
+/// The words for a wait that ends over another rank's failure.
+std::string failed_first(const std::string& cause);
+
 /// Whether a rank's job can go on. All groups of a manager share one. Safe from any thread.
 class Health {
  public:
@@ -24,6 +30,10 @@ class Health {
 
   /// Ends this rank's waits, and those of its host. Only the first cause is kept.
   void fail(const std::string& cause);
+  /// `herald` will tell other hosts of the first failure. Set it before other threads use this.
+  void announce_with(std::function<void(const std::string&)> herald) {
+    herald_ = std::move(herald);
+  }
   bool failed() const { return failed_->load(std::memory_order_acquire); }
   /// `failed()`, for a reader that must not keep the job's shared memory alive.
   std::shared_ptr<const std::atomic<bool>> failure_flag() const { return failed_; }
@@ -40,6 +50,7 @@ class Health {
  private:
   double timeout_seconds_;
   std::shared_ptr<Board> board_;
+  std::function<void(const std::string&)> herald_;
   std::mutex mutex_;
   std::shared_ptr<std::atomic<bool>> failed_ = std::make_shared<std::atomic<bool>>(false);
   std::string cause_;  // written once, before failed_

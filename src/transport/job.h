@@ -10,6 +10,9 @@
 
 namespace shardwise::detail {
 
+/// Where in a job's store a rank that fails leaves the cause.
+constexpr const char* kFailureKey = "failure";
+
 /// What all of one manager's groups share on one rank.
 struct Job {
   int rank;

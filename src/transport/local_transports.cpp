@@ -22,7 +22,7 @@ class SoloTransport final : public Transport {
 
 class StagedTransport final : public Transport {
  public:
-  explicit StagedTransport(Transport& host) : host_(host) {}
+  StagedTransport(Transport& host, int rank) : host_(host), rank_(rank) {}
 
   std::string name() const override { return host_.name(); }
   void meet(Digest digest) override { host_.meet(digest); }
@@ -44,7 +44,8 @@ class StagedTransport final : public Transport {
         out, [&](const Tensor& to) { host_.all_to_all(digest, in.cpu(), in_cut, to, out_cut); });
   }
   void broadcast(Digest digest, const Tensor& x, int root) override {
-    through_host(x, [&](const Tensor& to) { host_.broadcast(digest, to.copy_(x), root); });
+    if (root == rank_) return host_.broadcast(digest, x.cpu(), root);
+    through_host(x, [&](const Tensor& to) { host_.broadcast(digest, to, root); });
   }
 
  private:
@@ -56,14 +57,15 @@ class StagedTransport final : public Transport {
   }
 
   Transport& host_;
+  int rank_;
 };
 
 }  // namespace
 
 std::unique_ptr<Transport> make_solo_transport() { return std::make_unique<SoloTransport>(); }
 
-std::unique_ptr<Transport> make_staged_transport(Transport& host) {
-  return std::make_unique<StagedTransport>(host);
+std::unique_ptr<Transport> make_staged_transport(Transport& host, int rank) {
+  return std::make_unique<StagedTransport>(host, rank);
 }
 
 }  // namespace shardwise::detail

@@ -11,6 +11,6 @@ namespace shardwise::detail {
 std::unique_ptr<Transport> make_solo_transport();
 
 /// For GPU tensors without NCCL: copies them through host memory, and lets `host` move them.
-std::unique_ptr<Transport> make_staged_transport(Transport& host);
+std::unique_ptr<Transport> make_staged_transport(Transport& host, int rank);
 
 }  // namespace shardwise::detail

@@ -26,6 +26,7 @@ class RollCall {
   bool take_seat(int rank);
   /// Counts a seated rank as present.
   void answer();
+  bool is_complete() { return store_.check({name_ + "/all"}); }
   /// Whether all answered in time.
   bool await_all(const Deadline& deadline);
   /// The ranks that have no seat. It asks once for each rank, so it is for failures only.

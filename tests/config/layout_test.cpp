@@ -109,7 +109,7 @@ TEST(Layout, MistakesGetLineAndRemedy) {
   EXPECT_THAT(on_line_3("device: cuda:-1"), Mentions("cuda:N"));
   EXPECT_THAT(on_line_3("timeout_seconds: 0"), Mentions("above 0"));
   EXPECT_THAT(on_line_3("check_calls: maybe"), Mentions("true or false"));
-  EXPECT_THAT(on_line_3("axes: {data: 2}"), Mentions("already taken"));
+  EXPECT_THAT(on_line_3("axes: {Tensor: 2}"), Mentions("already taken"));
   EXPECT_THAT(on_line_3("groups: {g: [h]}"), Mentions("`h`", "not an axis"));
   EXPECT_THAT(on_line_3("plan: {up: colum}"), Mentions("column, row and vocab"));
   EXPECT_THAT(on_line_3("plan: {up: {style: row, segments: [1, 1]}}"), Mentions("only column"));
@@ -125,6 +125,8 @@ TEST(Layout, TheSectionMustBeThereOnce) {
   EXPECT_THAT(refusal("parallel: {}\nparallel: {}"), Mentions(":2:", "duplicate"));
   EXPECT_THAT(refusal("parallel: {}\n---\nparallel: {}"), Mentions(":3:", "duplicate"));
   EXPECT_THAT(refusal("parallel:\ntensor: 2"), Mentions(":2:", "indent"));
+  EXPECT_THAT(refusal("parallel:\nmodel: 2"), Mentions(":2:", "indent"));
+  EXPECT_EQ(meaning("parallel:\nmodel: {width: 2}"), meaning("parallel: {}"));
   EXPECT_THAT(refusal("parallel:\n  tensor:2"), Mentions("space after each colon"));
 }
 

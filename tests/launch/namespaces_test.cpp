@@ -114,6 +114,12 @@ TEST_F(TwoHosts, AskingForSharedMemoryIsAnError) {
   for (Process& host : hosts) EXPECT_THAT(host.finish().output, Mentions("not on one host"));
 }
 
+TEST_F(TwoHosts, ADeathOnTheOtherHostEndsAGroupsFirstCall) {
+  start(scenario("fault", "{tensor: 4, timeout_seconds: never}", {"kill", "3", "first"}));
+  for (Process& host : hosts)
+    EXPECT_THAT(host.finish(60).output, Mentions("PeerError", "rank 3 died"));
+}
+
 TEST_F(TwoHosts, ADeathOnTheOtherHostEndsTheWait) {
   start(scenario("fault", "{tensor: 4, timeout_seconds: never}", {"kill", "3", "later"}));
   for (Process& host : hosts) EXPECT_THAT(host.finish(60).output, Mentions("PeerError", "rank 3"));

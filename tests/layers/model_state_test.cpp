@@ -135,11 +135,30 @@ TEST(ModelState, WrongPlacementsAreNamed) {
   EXPECT_THAT(error_with("norm.weight", {fits, fits}), Mentions("split twice"));
 }
 
+using Drift = OnEachGroup;
+WITH_PEERS(Drift);
+
+TEST_P(Drift, IsNamedOnEveryRank) {
+  const auto& groups = shared_groups();
+  torch::manual_seed(0);
+  sw::RowParallelLinear layer(8, 3, groups.tensor());
+  layer->bias.detach()[0] = NAN;  // equal on all ranks, so no drift
+  EXPECT_NO_THROW(sw::check_replicas(layer, groups));
+  const int last = world().size() - 1;
+  if (world().rank() == last) layer->bias.detach()[1] += 0.25;
+  EXPECT_THAT(error_of<sw::MismatchError>([&] { sw::check_replicas(layer, groups, 0.2); }),
+              Mentions(c10::str("parameter `bias` on rank ", last,
+                                " differs from rank 0's by up to 0.25")));
+  EXPECT_NO_THROW(sw::check_replicas(layer, groups, 0.3));
+  sw::sync_parameters(layer, groups);
+  EXPECT_NO_THROW(sw::check_replicas(layer, groups));
+}
+
 using DifferentModels = OnEachGroup;
 WITH_PEERS(DifferentModels);
 
 TEST_P(DifferentModels, SyncNamesTheFirstDifference) {
-  const sw::ProcessGroupManager groups(test_layout());
+  const sw::ProcessGroupManager& groups = shared_groups();
   torch::nn::Sequential model(torch::nn::Linear(2, 2));
   if (world().rank() == 1) model->push_back(torch::nn::Linear(2, 3));
   EXPECT_THAT(error_of<sw::MismatchError>([&] { sw::sync_parameters(model, groups); }),

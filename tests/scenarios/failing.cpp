@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <future>
+#include <thread>
 
 #include "scenarios/scenario.h"
 
@@ -46,7 +46,7 @@ SCENARIO(abort_from_a_thread) {
   sw::barrier(groups.world());
   sw::barrier(groups.data());
   if (groups.world().rank() == 1) return sw::barrier(groups.data());
-  const auto aborter = std::async(std::launch::async, [&] {
+  const std::jthread aborter([&] {
     usleep(300'000);
     groups.abort();
   });
@@ -74,7 +74,7 @@ SCENARIO(two_threads) {
     sw::barrier(groups.data());
     return sw::barrier(groups.world());
   }
-  const auto other = std::async(std::launch::async, enter);
+  const std::jthread other(enter);
   enter();
 }
 

@@ -89,9 +89,10 @@ SCENARIO(step) {
     model->to(torch::kDouble);
     const auto x = sw::split_to(torch::randn({8, 5}, torch::kDouble), 0, over.data());
     model->forward(x).square().mean().backward();
+    sw::sync_gradients(model, over);
     std::vector<torch::Tensor> flat;
     for (const auto& item : sw::full_gradients(model, over)) flat.push_back(item->flatten());
-    return sw::all_reduce(torch::cat(flat), over.data(), sw::ReduceOp::Mean);
+    return torch::cat(flat);
   };
   const auto difference = gradients(groups) - gradients(sw::ProcessGroupManager::alone());
   sw::barrier(groups.world());

@@ -7,7 +7,8 @@ namespace {
 class Failures : public testing::TestWithParam<std::string> {
  protected:
   static std::string layout(const std::string& sizes, const std::string& timeout = "never") {
-    return "{backend: " + GetParam() + ", timeout_seconds: " + timeout + ", " + sizes + "}";
+    return "{backend: " + GetParam() + ", share_gpus: true, timeout_seconds: " + timeout + ", " +
+           sizes + "}";
   }
   static std::string failure_of(Process& rank) {
     const auto outcome = rank.finish(60);
@@ -15,7 +16,13 @@ class Failures : public testing::TestWithParam<std::string> {
     return outcome.output;
   }
 };
-INSTANTIATE_TEST_SUITE_P(On, Failures, testing::Values("shm", "gloo"),
+
+std::vector<std::string> backends() {
+  const char* device = std::getenv("SHARDWISE_TEST_DEVICE");
+  if (device != nullptr && device == std::string("cuda")) return {"gloo", "nccl"};
+  return {"shm", "gloo"};
+}
+INSTANTIATE_TEST_SUITE_P(On, Failures, testing::ValuesIn(backends()),
                          [](const auto& test) { return test.param; });
 
 TEST_P(Failures, ARankThatDiesOrLeavesIsNamed) {

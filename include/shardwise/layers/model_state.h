@@ -18,6 +18,10 @@ std::vector<at::Tensor> parameters(ModuleRef model);
 /// each copy of the model, ranks also get the first rank's generator state. All ranks call it.
 void sync_parameters(ModuleRef model, const ProcessGroupManager& groups);
 
+/// Throws `MismatchError` on all ranks, naming the tensor and the rank, if a replica of a parameter
+/// or buffer differs from the first by more than `tolerance`. With 0 the bits must be equal.
+void check_replicas(ModuleRef model, const ProcessGroupManager& groups, double tolerance = 0);
+
 /// Copies of the whole parameters, then buffers, under the one-process model's names. A tied
 /// tensor stands under each of its names. All ranks call it, and all get the result.
 torch::OrderedDict<std::string, at::Tensor> full_state(ModuleRef model,

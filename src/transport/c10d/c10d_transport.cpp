@@ -15,8 +15,11 @@ namespace {
 /// Up to this many bytes from all ranks together, one gather beats two smaller collectives.
 constexpr int64_t kGatherLimit = 64 << 10;
 
-/// A contiguous tensor's memory as one dimension of bytes.
-at::Tensor as_bytes(const at::Tensor& x) { return x.as_strided({x.numel()}, {1}).view(at::kByte); }
+/// A contiguous tensor's memory as one dimension of bytes. Like all that a backend gets, it is
+/// detached: a backend may keep it, and a graph behind it would keep the group alive in turn.
+at::Tensor as_bytes(const at::Tensor& x) {
+  return x.detach().as_strided({x.numel()}, {1}).view(at::kByte);
+}
 
 std::vector<at::Tensor> parts_of(const at::Tensor& x, Cut cut) {
   return x.split_with_sizes(cut.sizes, cut.dim);
@@ -98,7 +101,7 @@ class C10dTransport final : public Transport {
       reduce_rows(rows, out, op);
     } else if (backend_sums(in, op)) {
       if (!out.is_same(in)) out.copy_(in);
-      link_->run([tensors = std::vector{out.view(-1)}](c10d::Backend& backend) mutable {
+      link_->run([tensors = std::vector{out.detach().view(-1)}](c10d::Backend& backend) mutable {
         return backend.allreduce(tensors);
       });
       if (op == ReduceOp::Mean) out.div_(size_);
@@ -115,9 +118,9 @@ class C10dTransport final : public Transport {
                       ReduceOp op) override {
     compare(digest);
     if (in.numel() == 0) return;
-    at::Tensor packed = pack(in, cut);
+    at::Tensor packed = pack(in.detach(), cut);
     if (backend_is_quick(in, op) && is_even(cut)) {
-      link_->run([packed, flat = out.view(-1)](c10d::Backend& backend) mutable {
+      link_->run([packed, flat = out.detach().view(-1)](c10d::Backend& backend) mutable {
         return backend._reduce_scatter_base(flat, packed);
       });
       if (op == ReduceOp::Mean) out.div_(size_);

@@ -48,6 +48,32 @@ bool all_agree(Connection& connection, Digest digest) {
   return range[0] == range[1];
 }
 
+/// Waits for all members, and returns the group's own keys. Until Gloo has connected, a failure on
+/// another host shows only in the store, so a group that is not `local` keeps looking there.
+c10::intrusive_ptr<c10d::Store> call_roll(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const Members& members, const Health& health,
+                                          bool local) {
+  const Deadline deadline(health.timeout_seconds());
+  auto keys = c10::make_intrusive<c10d::PrefixStore>(members.key + "/gloo", store);
+  RollCall roll(*keys, "roll", members.size());
+  roll.take_seat(members.rank);
+  roll.answer();
+  if (local && roll.await_all(deadline)) return keys;
+  for (std::chrono::milliseconds pause(5); !roll.is_complete();
+       pause = std::min(2 * pause, 5 * kPollInterval)) {
+    if (deadline.passed()) {
+      std::vector<int> absent = roll.absentees();
+      for (int& member : absent) member = members.ranks[member];
+      throw Stall(health.timeout_text(absent));
+    }
+    if (store->check({kFailureKey}) && !roll.is_complete()) {
+      throw Stall(failed_first(store->get_to_str(kFailureKey)));
+    }
+    std::this_thread::sleep_for(pause);
+  }
+  return keys;
+}
+
 class GlooLink final : public Link {
  public:
   explicit GlooLink(Members members)
@@ -76,20 +102,10 @@ class GlooLink final : public Link {
     const bool local = job.board && job.board->share_loopback(members_.ranks);
     courier_.emplace();
     attend(members_.ranks, kStoreGraceSeconds,
-           [connection = connection_, store = job.store, health = job.health, key = members_.key,
-            ranks = members_.ranks, rank = members_.rank,
-            deadline = Deadline(health_.timeout_seconds())] {
-             const int size = static_cast<int>(ranks.size());
-             connection->store =
-                 c10::make_intrusive<c10d::PrefixStore>(key + "/gloo", store->clone());
-             RollCall roll(*connection->store, "roll", size);
-             roll.take_seat(rank);
-             roll.answer();
-             if (roll.await_all(deadline)) return;
-             std::vector<int> absent = roll.absentees();
-             for (int& member : absent) member = ranks[member];
-             throw Stall(health->timeout_text(absent));
-           });
+           [connection = connection_,
+            members = Members{nullptr, members_.key, members_.ranks, members_.rank},
+            store = job.store, health = job.health,
+            local] { connection->store = call_roll(store->clone(), members, *health, local); });
     // Our own deadline comes first, so that it can name the absent ranks.
     const auto limit = Deadline(health_.timeout_seconds() + 4 * kStoreGraceSeconds).left();
     attend({}, kStoreGraceSeconds,

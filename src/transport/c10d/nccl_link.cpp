@@ -30,19 +30,19 @@ struct Communicator {
   c10::intrusive_ptr<c10d::Work> last_work;
   std::optional<Watch> watch;  // since the last launch
 
-  /// Why the work in flight cannot finish, if it cannot.
-  std::optional<std::string> trouble() {
+  bool is_idle() {
     const std::lock_guard lock(mutex);
-    try {
-      if (backend->getError() != c10d::ErrorType::SUCCESS) {
-        return "NCCL failed or timed out; NCCL_DEBUG=WARN shows why";
-      }
-      if (!launching && (!last_work || last_work->isCompleted())) return std::nullopt;
-      watch->check(ranks);
-    } catch (const std::exception& error) {
-      return first_line(error);
+    return !launching && (!last_work || last_work->isCompleted());
+  }
+
+  /// Throws if the work in flight cannot finish.
+  void check() {
+    if (backend->getError() != c10d::ErrorType::SUCCESS) {
+      throw Stall("NCCL failed or timed out; NCCL_DEBUG=WARN shows why");
     }
-    return std::nullopt;
+    if (is_idle()) return;
+    const std::lock_guard lock(mutex);
+    watch->check(ranks);
   }
 };
 
@@ -53,6 +53,7 @@ void prepare_environment(const Members& world, bool share_gpus) {
   setenv("TORCH_NCCL_ENABLE_MONITORING", "0", 0);
   setenv("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", 0);
   setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", 0);
+  setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0", 0);  // or it sleeps a minute after a failure
   const auto& board = world.job->board;
   const bool one_host = board && board->share_loopback(world.ranks);
   if (one_host) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
@@ -75,21 +76,23 @@ class NcclHub {
   /// Every rank shuts its communicators down in the order of their keys, whatever the order in
   /// which its groups went.
   ~NcclHub() {
+    if (std::uncaught_exceptions() > 0) job_->health->fail(threw_exception(job_->rank));
     {
       const std::lock_guard lock(mutex_);
       closing_ = true;
     }
     closed_.notify_all();
     monitor_.join();
-    for (const auto& [key, communicator] : communicators_) {
-      if (job_->health->failed() || std::uncaught_exceptions() > 0) break;
+    while (!communicators_.empty() && !job_->health->failed()) {
+      // Taken out first: one that is stuck in its shutdown holds a lock that aborting needs.
+      const auto entry = communicators_.extract(communicators_.begin());
       try {
-        attend({}, [communicator] { communicator->backend->shutdown(); });
+        attend({}, [communicator = entry.mapped()] { communicator->backend->shutdown(); });
       } catch (const Stall& stall) {
-        job_->health->fail(concat("shutting down NCCL for ", key, ": ", stall.what()));
+        job_->health->fail(concat("shutting down ", entry.key(), ": ", stall.what()));
       }
     }
-    if (job_->health->failed() || std::uncaught_exceptions() > 0) abort_all();
+    abort_all();
   }
 
   std::shared_ptr<Communicator> connect(const Members& members) {
@@ -132,16 +135,25 @@ class NcclHub {
 
   // A kernel that waits for a dead peer spins for ever, and the host with it as soon as it asks
   // for a result. Only aborting the communicator, from another thread, ends that.
+  // It goes on, even when closing, until no work is in flight.
   void monitor() {
     std::unique_lock lock(mutex_);
-    while (!closed_.wait_for(lock, kPollInterval, [&] { return closing_; })) {
-      for (const auto& [key, communicator] : communicators_) {
-        const c10::cuda::CUDAGuard guard(device_);
-        if (const auto trouble = communicator->trouble()) {
-          job_->health->fail(concat("NCCL for ", key, " (rank ", job_->rank, "): ", *trouble));
-          return abort_all();
+    try {
+      for (bool busy = true; busy || !closing_;) {
+        closed_.wait_for(lock, kPollInterval);
+        busy = false;
+        for (const auto& entry : communicators_) {
+          const c10::cuda::CUDAGuard guard(device_);
+          entry.second->check();
+          busy |= !entry.second->is_idle();
         }
       }
+    } catch (const std::exception& error) {
+      const std::string cause = concat("NCCL (rank ", job_->rank, "): ", first_line(error));
+      job_->health->fail(cause);
+      // There may be no later call to throw from.
+      TORCH_WARN(cause, ". The results of the latest collectives are not valid.");
+      abort_all();
     }
   }
 

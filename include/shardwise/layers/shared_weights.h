@@ -1,0 +1,60 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/nn/pimpl.h>
+
+#include <memory>
+
+#include "shardwise/parallel/group.h"
+
+namespace shardwise {
+
+namespace detail {
+void share_weights(const torch::nn::Module& module, const Group& group);
+void sync_shared_weights(const torch::nn::Module& module, const Group& group);
+}  // namespace detail
+
+/// The module behind `SharedWeights`: the stock one, with a hook on each parameter.
+template <typename Stock>
+class SharedWeightsImpl : public Stock {
+ public:
+  /// Takes over `module`'s parameters, buffers and children.
+  SharedWeightsImpl(const Stock& module, const Group& group) : Stock(module), group_(group) {
+    detail::share_weights(*this, group_);
+  }
+  /// The same, from a holder.
+  SharedWeightsImpl(const torch::nn::ModuleHolder<Stock>& module, const Group& group)
+      : SharedWeightsImpl(*module, group) {}
+
+  /// A deep copy that shares its weights over the same group.
+  std::shared_ptr<torch::nn::Module> clone(
+      const std::optional<torch::Device>& device = std::nullopt) const override {
+    return std::make_shared<SharedWeightsImpl>(dynamic_cast<Stock&>(*Stock::clone(device)), group_);
+  }
+
+  /// Gives every rank of the group the first rank's parameters and buffers, in place.
+  void sync() { detail::sync_shared_weights(*this, group_); }
+
+  /// The group over which gradients are summed.
+  const Group& group() const { return group_; }
+
+ private:
+  Group group_;
+};
+
+/// A module whose input differs across a model axis (sequence shards, image tiles) while its
+/// weights do not. Their gradients are summed over the group as they arrive. Names gain no prefix.
+///
+/// Every rank must run it, on an empty tensor if need be. It suits modules that treat the split
+/// positions independently. A parameter that is also used on replicated input takes `copy_to`.
+///
+///     sw::SharedWeights<torch::nn::LayerNorm> norm(torch::nn::LayerNorm(options), group);
+template <typename Holder>
+class SharedWeights
+    : public torch::nn::ModuleHolder<SharedWeightsImpl<typename Holder::ContainedType>> {
+ public:
+  using Impl = SharedWeightsImpl<typename Holder::ContainedType>;
+  using torch::nn::ModuleHolder<Impl>::ModuleHolder;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <torch/nn/modules/batchnorm.h>
+
+#include "shardwise/parallel/group.h"
+
+namespace shardwise {
+
+/// Batch normalisation over every rank's part of a batch, for input of the shape `[N, C, ...]`.
+/// Parts may be uneven or empty. The group may span `data`, model axes (tiles) or both; the layer
+/// sums its own gradients over the model axes, so it needs no `SharedWeights`.
+///
+///     sw::SyncBatchNorm norm(torch::nn::BatchNormOptions(channels), groups.data());
+class SyncBatchNormImpl
+    : public torch::nn::NormImplBase<1, SyncBatchNormImpl, torch::nn::BatchNormOptions> {
+ public:
+  SyncBatchNormImpl(const torch::nn::BatchNormOptions& options, const Group& group);
+
+  void reset() override;
+  void pretty_print(std::ostream& stream) const override;
+  /// Every rank of the group must call it, unless it uses the running statistics.
+  at::Tensor forward(const at::Tensor& input);
+
+  /// The group over which the statistics are taken.
+  const Group& group() const { return group_; }
+
+ protected:
+  void _check_input_dim(const at::Tensor& input) override;
+
+ private:
+  void share_parameters();
+  /// Counts the batch, and returns its weight in the running statistics.
+  double next_momentum();
+  at::Tensor normalize_across_ranks(const at::Tensor& input);
+
+  Group group_;
+};
+TORCH_MODULE(SyncBatchNorm);
+
+}  // namespace shardwise

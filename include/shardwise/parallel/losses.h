@@ -1,0 +1,26 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "shardwise/parallel/group.h"
+
+namespace shardwise {
+
+/// The mean over all ranks' samples, tokens or tiles, from each rank's sum and count. Its value
+/// and, after `sync_gradients`, its gradient are the one-process ones, whether `group` spans
+/// `data`, model axes or both. A rank may have a count of 0.
+///
+///     auto loss = sw::mean(token_losses.sum(), token_losses.numel(), groups.data());
+at::Tensor mean(const at::Tensor& local_sum, int64_t local_count, const Group& group);
+/// The same with the count in a tensor, such as `mask.sum()`. The host does not wait for it.
+at::Tensor mean(const at::Tensor& local_sum, const at::Tensor& local_count, const Group& group);
+/// For accumulation: this micro-batch's share of the mean over `step_count`, the count of all
+/// micro-batches on all ranks.
+at::Tensor mean(const at::Tensor& local_sum, const Group& group, int64_t step_count);
+
+/// The cosine similarity of every row of `a` with every row of `b`: `[..., n, d]` and `[..., m, d]`
+/// give `[..., n, m]`. A vector counts as one row, and a row of zeros gives zeros. It does not
+/// communicate; gather with `all_gather_with_grad` first.
+at::Tensor cosine_similarity_matrix(const at::Tensor& a, const at::Tensor& b, double eps = 1e-8);
+
+}  // namespace shardwise

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+
+#include "shardwise/layers/module_ref.h"
+#include "shardwise/parallel/process_group_manager.h"
+
+namespace shardwise {
+
+/// While it lives, `backward()` does what `sync_gradients` does, sending each bucket of gradients
+/// as soon as it is ready. It does not wrap the model: call the model as before. It does not sync
+/// the initial values either: that is `sync_parameters`.
+///
+/// Every rank must make the same number of backward passes, each reaching at least one parameter.
+///
+///     sw::DistributedDataParallel ddp(model, groups);
+///     { auto guard = ddp.no_sync(); loss(first_half).backward(); }
+///     loss(second_half).backward();
+class DistributedDataParallel {
+  struct Reducer;
+
+ public:
+  /// While one lives, gradients only accumulate. The next backward pass after it syncs them all.
+  class NoSync {
+   public:
+    NoSync(NoSync&&) noexcept = default;
+    NoSync& operator=(NoSync&&) = delete;
+    ~NoSync();
+
+   private:
+    friend DistributedDataParallel;
+    explicit NoSync(std::shared_ptr<Reducer> reducer);
+    std::shared_ptr<Reducer> reducer_;
+  };
+
+  /// All ranks call it. The model must have all its parameters by now.
+  DistributedDataParallel(ModuleRef model, const ProcessGroupManager& groups,
+                          int64_t bucket_bytes = 8 << 20);
+  DistributedDataParallel(DistributedDataParallel&&) noexcept = default;
+  DistributedDataParallel& operator=(DistributedDataParallel&&) = delete;
+  ~DistributedDataParallel();
+
+  /// A guard for all but the last backward pass of an accumulated step.
+  [[nodiscard]] NoSync no_sync() const { return NoSync(reducer_); }
+
+ private:
+  std::shared_ptr<Reducer> reducer_;
+};
+
+}  // namespace shardwise

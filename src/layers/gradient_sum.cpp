@@ -1,0 +1,81 @@
+#include "layers/gradient_sum.h"
+
+#include <ATen/Functions.h>
+#include <ATen/core/VariableHooksInterface.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "layers/split.h"
+#include "parallel/call.h"
+#include "parallel/sparse_sum.h"
+#include "shardwise/errors.h"
+#include "shardwise/parallel/primitives.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+/// A parameter's one hook.
+struct SumHook {
+  struct Sum {
+    Group group;
+    int divisor;
+  };
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter;  // which owns this
+  std::string name;
+  std::vector<Sum> sums = {};
+
+  at::TensorBase operator()(const at::TensorBase& arriving) const {
+    const Caller caller(name);
+    at::Tensor gradient = arriving.defined()
+                              ? at::Tensor(arriving)
+                              : at::zeros_like(at::Tensor(parameter.lock()).detach());
+    for (const auto& [group, divisor] : sums) {
+      gradient = gradient.is_sparse() ? sparse_sum(gradient, group) : reduce_from(gradient, group);
+      if (divisor > 1) gradient = gradient / divisor;
+    }
+    return gradient;
+  }
+};
+
+SumHook* find_hook(const at::Tensor& parameter) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(parameter);
+  if (meta == nullptr || !meta->cpp_hooks_list_) return nullptr;
+  for (auto& hook : *meta->cpp_hooks_list_) {
+    if (auto* ours = hook.target<SumHook>()) return ours;
+  }
+  return nullptr;
+}
+
+SumHook& hook_of(const at::Tensor& parameter, const std::string& name) {
+  if (find_hook(parameter) == nullptr) {
+    // LibTorch hooks only tensors that need a gradient, but the hook stays when they are frozen.
+    const bool frozen = !parameter.requires_grad();
+    parameter.set_requires_grad(true);
+    at::impl::GetVariableHooks()->_register_hook(
+        parameter, SumHook{decltype(SumHook::parameter)(parameter.getIntrusivePtr()), name});
+    parameter.set_requires_grad(!frozen);
+  }
+  return *find_hook(parameter);
+}
+
+}  // namespace
+
+void sum_gradients_over(const at::Tensor& parameter, const Group& group, const std::string& name,
+                        int divisor) {
+  if (group.size() == 1 || !(parameter.is_floating_point() || parameter.is_complex())) return;
+  auto& sums = hook_of(parameter, name).sums;
+  for (const auto& earlier : sums) {
+    const int common = common_ranks(earlier.group, group);
+    if (common == group.size()) return;
+    if (common > 1 && common < earlier.group.size()) {
+      throw ConfigError(concat(name, " is shared over both '", earlier.group.name(), "' and '",
+                               group.name(),
+                               "', which overlap; share it once, over a named group "
+                               "of all their axes"));
+    }
+  }
+  std::erase_if(sums, [&](const auto& earlier) { return common_ranks(earlier.group, group) > 1; });
+  sums.push_back({group, divisor});
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+
+#include "shardwise/parallel/group.h"
+
+namespace shardwise::detail {
+
+/// From now on, each gradient that arrives at `parameter` is summed over `group` and divided by
+/// `divisor` first. A frozen parameter is prepared too. No axis is summed twice: of two groups,
+/// one within the other, the larger is kept. `name` is for errors.
+void sum_gradients_over(const at::Tensor& parameter, const Group& group, const std::string& name,
+                        int divisor = 1);
+
+}  // namespace shardwise::detail

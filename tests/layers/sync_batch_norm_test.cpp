@@ -1,0 +1,56 @@
+#include "support/ranks.h"
+
+namespace {
+
+namespace nn = torch::nn;
+
+using SyncBatchNorm = OnEachGroup;
+ON_EACH(SyncBatchNorm);
+
+// The group is a model axis, data, or both. On dims 0 and 2 some ranks get nothing.
+TEST_P(SyncBatchNorm, EqualsStockOnTheWholeBatch) {
+  const auto& groups = shared_groups();
+  for (const auto& options :
+       {nn::BatchNormOptions(3), nn::BatchNormOptions(3).momentum(std::nullopt).affine(false),
+        nn::BatchNormOptions(3).track_running_stats(false)}) {
+    nn::BatchNorm2d stock(options);
+    sw::SyncBatchNorm ours(std::dynamic_pointer_cast<sw::SyncBatchNormImpl>(
+        sw::SyncBatchNorm(options, group)->clone()));
+    stock->to(groups.device(), torch::kDouble);
+    ours->to(groups.device(), torch::kDouble);
+    for (const int64_t dim : {0, 2, 3, -1}) {
+      stock->train(dim >= 0);
+      ours->train(dim >= 0);
+      const Tensor whole = (random_tensor({2, 3, 3, 5}, dim + 1) + 1e3)
+                               .contiguous(at::MemoryFormat::ChannelsLast)
+                               .requires_grad_();
+      const Tensor weights = random_tensor(whole.sizes(), 9);
+      const Tensor expected = stock(whole);
+      (expected * weights).mean().backward();
+
+      const Tensor x = sw::split_to(whole.detach(), dim, group).requires_grad_();
+      const Tensor y = ours(x);
+      EXPECT_CLOSE(y, sw::split_to(expected.detach(), dim, group));
+      EXPECT_TRUE(y.numel() == 0 || y.is_contiguous(at::MemoryFormat::ChannelsLast));
+      sw::mean((y * sw::split_to(weights, dim, group)).sum(), y.numel(), group).backward();
+      const int copies = GetParam() == "tensor" ? 1 : groups.data().size();
+      EXPECT_CLOSE(x.grad() / copies, sw::split_to(whole.grad(), dim, group));
+    }
+    sw::sync_gradients(ours, groups);
+    for (const auto& item : stock->named_parameters()) {
+      EXPECT_CLOSE(ours->named_parameters()[item.key()].grad(), item->grad());
+    }
+    for (const auto& item : stock->named_buffers()) {
+      EXPECT_CLOSE(ours->named_buffers()[item.key()], *item);
+    }
+  }
+}
+
+TEST_P(SyncBatchNorm, BadInputIsNamed) {
+  sw::SyncBatchNorm norm(3, group);
+  EXPECT_THAT(error_of<sw::Error>([&] { norm(torch::ones({2, 4})); }), Mentions("[N, 3", "[2, 4]"));
+  EXPECT_THAT(error_of<sw::Error>([&] { norm(torch::ones({rank == 0 ? 1 : 0, 3})); }),
+              Mentions("more than one value"));
+}
+
+}  // namespace

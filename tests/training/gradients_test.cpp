@@ -1,0 +1,185 @@
+#include "support/ranks.h"
+
+namespace {
+
+namespace nn = torch::nn;
+
+/// No layer of ours, and every awkward kind of parameter.
+struct Awkward : nn::Module {
+  Awkward() {
+    torch::manual_seed(2);
+    to_doubles(*register_module("common", common));
+    to_doubles(*register_module("sparse", sparse));
+    to_doubles(*register_module("rarely_sparse", rarely_sparse));
+    to_doubles(*register_module("sometimes_dense", sometimes_dense));
+    register_module("tied", common);
+    for (const char* name : {"frozen", "unused", "first_only", "last_only"}) {
+      extra[name] = register_parameter(name, random_tensor({3}, 1), name != std::string("frozen"));
+    }
+    extra["half"] = register_parameter("half", values({1, 2, 3}).to(at::kBFloat16));
+    extra["single"] = register_parameter("single", values({1, 2, 3}).to(at::kFloat));
+  }
+  static void to_doubles(nn::Module& module) {
+    module.to(doubles().device(), torch::kDouble);
+    for (const Tensor& parameter : module.parameters()) {
+      parameter.detach().copy_(random_tensor(parameter.sizes(), 3));
+    }
+  }
+
+  Tensor loss(int rank, int ranks) {
+    const Tensor ids = values({rank, 1, 1}).to(torch::kLong);
+    Tensor x = common(common(sparse(ids) + sometimes_dense(ids) + extra["frozen"]).tanh());
+    if (rank == 0) x = x * extra["first_only"] + rarely_sparse(ids);
+    if (rank == ranks - 1) x = x * extra["last_only"] + sometimes_dense->weight.sum();
+    return x.square().sum() +
+           (extra["half"].sum() + extra["single"].sum()) * (2 * rank + 1) * ranks;
+  }
+
+  static nn::Embedding table() { return nn::Embedding(nn::EmbeddingOptions(9, 3).sparse(true)); }
+  nn::Linear common{3, 3};
+  nn::Embedding sparse = table(), rarely_sparse = table(), sometimes_dense = table();
+  std::map<std::string, Tensor> extra;
+};
+
+class DataParallel : public testing::Test {
+ protected:
+  void expect_one_process_gradients(const Awkward& model, int passes = 1) const {
+    Awkward twin;
+    for (const auto& [name, parameter] : model.extra) {
+      twin.extra[name].set_requires_grad(parameter.requires_grad());
+    }
+    for (int other = 0; other < size; ++other) (twin.loss(other, size) / size * passes).backward();
+    const auto ours = model.named_parameters();
+    for (const auto& item : twin.named_parameters()) {
+      const Tensor& gradient = ours[item.key()].grad();
+      ASSERT_EQ(gradient.defined(), item->grad().defined()) << item.key();
+      if (!gradient.defined()) continue;
+      EXPECT_EQ(gradient.is_sparse(), item->grad().is_sparse()) << item.key();
+      EXPECT_CLOSE(gradient.to_dense(), item->grad().to_dense()) << item.key();
+    }
+  }
+
+  const sw::ProcessGroupManager groups{test_layout()};
+  const int rank = groups.data().rank();
+  const int size = groups.data().size();
+};
+
+TEST_F(DataParallel, SyncGradientsTakesEveryKindOfParameter) {
+  Awkward model;
+  model.loss(rank, size).backward();
+  for (int call = 0; call < 2; ++call) {
+    sw::sync_gradients(model, groups);
+    expect_one_process_gradients(model);
+  }
+}
+
+TEST_F(DataParallel, BackwardDoesTheSameWhileDdpLives) {
+  for (const int64_t bucket_bytes : {1, 100, 1 << 20}) {
+    Awkward model;
+    const sw::DistributedDataParallel ddp(model, groups, bucket_bytes);
+    for (int step = 0; step < 3; ++step) {
+      model.extra["frozen"].set_requires_grad(step == 1);
+      model.zero_grad();
+      model.loss(rank, size).backward();
+      expect_one_process_gradients(model);
+    }
+  }
+}
+
+TEST_F(DataParallel, AccumulationWorksWithAndWithoutTheGuard) {
+  Awkward model;
+  const sw::DistributedDataParallel ddp(model, groups);
+  {
+    const auto guard = ddp.no_sync();
+    model.loss(rank, size).backward();
+    EXPECT_EQ(model.extra["first_only"].grad().defined(), rank == 0);
+  }
+  model.loss(rank, size).backward();
+  expect_one_process_gradients(model, 2);
+  model.loss(rank, size).backward();
+  expect_one_process_gradients(model, 3);
+}
+
+TEST_F(DataParallel, HooksGoWithTheObjectAndFollowACast) {
+  nn::Linear model(2, 1);
+  const auto bias_gradient = [&] {
+    model->zero_grad();
+    (model->bias.sum() * (2 * rank + 1)).backward();
+    return model->bias.grad().item<double>();
+  };
+  {
+    const sw::DistributedDataParallel ddp(model, groups);
+    EXPECT_EQ(bias_gradient(), size);
+    model->to(groups.device(), torch::kDouble);
+    EXPECT_EQ(bias_gradient(), size);
+  }
+  EXPECT_EQ(bias_gradient(), 2 * rank + 1);
+}
+
+/// Calls `action` in the middle of a backward pass.
+Tensor with_backward_action(const Tensor& x, const std::function<void()>& action) {
+  Tensor y = x * 1;
+  y.register_hook([action](const Tensor&) { action(); });
+  return y;
+}
+
+TEST_F(DataParallel, AGradientThatGrowsAfterItWasSentIsStillRight) {
+  nn::Module model;
+  const Tensor early = model.register_parameter("early", values({1}));
+  const Tensor twice = model.register_parameter("twice", values({1}));
+  const sw::DistributedDataParallel ddp(model, groups, 1);
+  const Tensor first = with_backward_action(early, [&] {
+    const at::AutoGradMode with_grad(true);
+    if (rank == 0) (twice * 10 * size).sum().backward();  // as re-entrant recomputation does
+  });
+  (first * twice * (2 * rank + 1)).sum().backward();
+  EXPECT_CLOSE(twice.grad(), values({size + 10}));
+  EXPECT_CLOSE(early.grad(), values({size}));
+}
+
+TEST_F(DataParallel, ABackwardPassThatThrowsSpoilsNoLaterOne) {
+  nn::Module model;
+  const Tensor early = model.register_parameter("early", values({1}));
+  const Tensor late = model.register_parameter("late", values({1}));
+  const sw::DistributedDataParallel ddp(model, groups, 1);
+  const Tensor broken = with_backward_action(early, [] { throw std::runtime_error("no"); });
+  EXPECT_THROW((broken * late).sum().backward(), std::runtime_error);
+  model.zero_grad();
+  (early * late * (2 * rank + 1)).sum().backward();
+  EXPECT_CLOSE(early.grad(), values({size}));
+  EXPECT_CLOSE(late.grad(), values({size}));
+}
+
+using DataPeers = OnEachGroup;
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(DataPeers);
+INSTANTIATE_ON(DataPeers,
+               world().size() > 1 ? std::vector<std::string>{"world"} : std::vector<std::string>{});
+
+// Rank 0 stays in its backward pass until the others have finished a bucket with it: they freeze
+// another parameter than it does, so what they learn from that bucket is a mismatch.
+TEST_P(DataPeers, BucketsAreSentDuringBackwardAndNamedOnAMismatch) {
+  const sw::ProcessGroupManager groups(test_layout());
+  nn::Module model;
+  const Tensor one = model.register_parameter("one", values({1}), rank == 0);
+  const Tensor other = model.register_parameter("other", values({1}), rank != 0);
+  const sw::DistributedDataParallel ddp(model, groups, 8);
+  const Tensor input = with_backward_action(values({1}).requires_grad_(), [&] {
+    if (rank == 0) sw::barrier(group);
+  });
+  EXPECT_THAT(error_of<sw::MismatchError>([&] { (input * one * other).sum().backward(); }),
+              Mentions("gradient buckets", "`one`", "`other`"));
+  if (rank != 0) sw::barrier(group);
+}
+
+TEST_P(DataPeers, MistakesAreNamed) {
+  const sw::ProcessGroupManager groups(test_layout());
+  const sw::ColumnParallelLinear split_over_data(2, 4, groups.data());
+  EXPECT_THAT(error_of<sw::ConfigError>([&] { sw::sync_gradients(split_over_data, groups); }),
+              Mentions("`weight` is split over `data`"));
+  const nn::Linear model(2, 2);
+  const sw::DistributedDataParallel ddp(model, groups);
+  EXPECT_THAT(error_of<sw::ConfigError>([&] { sw::DistributedDataParallel{model, groups}; }),
+              Mentions("already has a DistributedDataParallel"));
+}
+
+}  // namespace

@@ -1,0 +1,162 @@
+// The promise: every layout trains to the parameters of a stock one-process model.
+
+#include <random>
+
+#include "support/ranks.h"
+
+namespace {
+
+namespace nn = torch::nn;
+
+struct Sizes {
+  int64_t vocabulary, width, hidden, length, batch;
+};
+
+/// Stock modules only.
+struct Twin : nn::Module {
+  explicit Twin(const Sizes& n) {
+    tokens = register_module("tokens", nn::Embedding(n.vocabulary, n.width));
+    position = register_parameter("position", torch::randn({n.length, n.hidden}));
+    norm = register_module("norm", nn::LayerNorm(std::vector{n.width}));
+    up = register_module("up", nn::Linear(n.width, n.hidden));
+    down = register_module("down", nn::Linear(n.hidden, n.width));
+    statistics = register_module("statistics", nn::BatchNorm1d(n.width));
+    scale = register_parameter("scale", torch::ones({}));
+  }
+
+  /// The sum of the losses of the tokens whose target is not -100.
+  Tensor loss_sum(const Tensor& ids, const Tensor& targets) {
+    Tensor x = tokens(ids);
+    x = x + down(torch::gelu(up(norm(x)) + position));
+    x = statistics(x.transpose(1, 2)).transpose(1, 2);
+    const Tensor logits = torch::linear(x * scale, tokens->weight);
+    return torch::cross_entropy_loss(logits.flatten(0, 1), targets.flatten(), {},
+                                     at::Reduction::Sum);
+  }
+
+  nn::Embedding tokens{nullptr};
+  nn::LayerNorm norm{nullptr};
+  nn::Linear up{nullptr}, down{nullptr};
+  nn::BatchNorm1d statistics{nullptr};
+  Tensor position, scale;
+};
+
+/// The batch is split over data, the sequence over h, and the hidden layer over tensor.
+struct Parallel : nn::Module, sw::Sharded {
+  Parallel(const Sizes& n, const sw::ProcessGroupManager& groups)
+      : h(groups.group("h")),
+        tiles{{0, sw::Partition::even(n.length, h.size()), h},
+              {1, sw::Partition::even(n.hidden, groups.tensor().size()), groups.tensor()}} {
+    tokens = share("tokens", nn::Embedding(n.vocabulary, n.width));
+    position =
+        register_parameter("position", sw::local_part(torch::randn({n.length, n.hidden}), tiles));
+    norm = share("norm", nn::LayerNorm(std::vector{n.width}));
+    up = share("up", sw::ColumnParallelLinear(n.width, n.hidden, groups.tensor()));
+    down = share("down", sw::RowParallelLinear(n.hidden, n.width, groups.tensor()));
+    statistics = register_module("statistics", sw::SyncBatchNorm(n.width, groups.group("batch")));
+    scale = register_parameter("scale", torch::ones({}));
+  }
+
+  template <typename Holder>
+  sw::SharedWeights<Holder> share(const std::string& name, const Holder& module) {
+    return register_module(name, sw::SharedWeights<Holder>(module, h));
+  }
+
+  std::map<std::string, sw::Placement> placements() const override { return {{"position", tiles}}; }
+
+  Tensor loss_sum(const Tensor& ids, const Tensor& targets) {
+    Tensor x = tokens(ids);
+    x = x + down(torch::gelu(up(norm(x)) + position));
+    x = statistics(x.transpose(1, 2)).transpose(1, 2);
+    const Tensor logits = torch::linear(x * sw::copy_to(scale, h), tokens->weight);
+    return torch::cross_entropy_loss(logits.flatten(0, 1), targets.flatten(), {},
+                                     at::Reduction::Sum);
+  }
+
+  sw::Group h;
+  sw::Placement tiles;
+  sw::SharedWeights<nn::Embedding> tokens{nullptr};
+  sw::SharedWeights<nn::LayerNorm> norm{nullptr};
+  sw::SharedWeights<sw::ColumnParallelLinear> up{nullptr};
+  sw::SharedWeights<sw::RowParallelLinear> down{nullptr};
+  sw::SyncBatchNorm statistics{nullptr};
+  Tensor position, scale;
+};
+
+/// Ten steps of SGD with momentum, clipping and two micro-batches, side by side with the twin.
+void train_both(const sw::ProcessGroupManager& groups, const Sizes& n, bool overlap) {
+  torch::manual_seed(1);
+  Twin twin(n);
+  torch::manual_seed(1);
+  Parallel model(n, groups);
+  twin.to(groups.device(), torch::kDouble);
+  model.to(groups.device(), torch::kDouble);
+  sw::sync_parameters(model, groups);
+  std::optional<sw::DistributedDataParallel> ddp;
+  if (overlap) ddp.emplace(model, groups, /*bucket_bytes=*/200);
+  const auto options = torch::optim::SGDOptions(0.1).momentum(0.5);
+  torch::optim::SGD twin_optimizer(twin.parameters(), options);
+  torch::optim::SGD optimizer(sw::parameters(model), options);
+  const auto mine = [&](const Tensor& x) {
+    return sw::split_to(sw::split_to(x, 0, groups.data()), 1, groups.group("h"));
+  };
+
+  for (int step = 0; step < 10; ++step) {
+    const Tensor ids = torch::randint(n.vocabulary, {2, n.batch, n.length}).to(groups.device());
+    Tensor targets = torch::randint(n.vocabulary, ids.sizes());
+    targets.masked_fill_(torch::rand(ids.sizes()) < 0.3, -100).view(-1)[0] = 0;
+    const auto count = targets.ne(-100).sum().item<int64_t>();
+    targets = targets.to(groups.device());
+    twin_optimizer.zero_grad();
+    optimizer.zero_grad();
+    for (int micro = 0; micro < 2; ++micro) {
+      const Tensor expected = twin.loss_sum(ids[micro], targets[micro]) / count;
+      expected.backward();
+      std::optional<sw::DistributedDataParallel::NoSync> guard;
+      if (ddp && micro == 0) guard.emplace(ddp->no_sync());
+      const Tensor loss = sw::mean(model.loss_sum(mine(ids[micro]), mine(targets[micro])),
+                                   groups.group("batch"), count);
+      loss.backward();
+      EXPECT_CLOSE(loss, expected);
+    }
+    if (!ddp) sw::sync_gradients(model, groups);
+    const double expected_norm = nn::utils::clip_grad_norm_(twin.parameters(), 1e300);
+    const double scale = std::min(1.0, 0.5 / (expected_norm + 1e-6));
+    for (const Tensor& parameter : twin.parameters()) parameter.grad().mul_(scale);
+    EXPECT_NEAR(sw::clip_grad_norm(model, groups, 0.5), expected_norm, 1e-10);
+    twin_optimizer.step();
+    optimizer.step();
+  }
+
+  const auto state = sw::full_state(model, groups);
+  for (const auto& item : twin.named_parameters())
+    EXPECT_CLOSE(state[item.key()], *item) << item.key();
+  for (const auto& item : twin.named_buffers())
+    EXPECT_CLOSE(state[item.key()], *item) << item.key();
+  EXPECT_NO_THROW(sw::check_replicas(model, groups));
+}
+
+TEST(EveryLayout, TrainsToTheOneProcessParameters) {
+  std::mt19937 random(world().size());
+  const auto between = [&](int64_t least, int64_t most) {
+    return least + static_cast<int64_t>(random() % (most - least + 1));
+  };
+  const int ranks = world().size();
+  for (int data = 1; data <= ranks; ++data) {
+    for (int tensor = 1; tensor <= ranks; ++tensor) {
+      if (ranks % (data * tensor) != 0) continue;
+      const std::string yaml = c10::str("{data: ", data, ", tensor: ", tensor,
+                                        ", axes: {h: auto}, groups: {batch: [data, h]}}");
+      const sw::ProcessGroupManager groups(test_layout(yaml));
+      for (const bool overlap : {false, true}) {
+        // Small enough that some ranks get no samples, tokens or hidden units.
+        const Sizes n{between(3, 11), between(3, 6), between(1, 13), between(3, 9), between(2, 9)};
+        SCOPED_TRACE(c10::str(yaml, " overlap ", overlap, " hidden ", n.hidden, " length ",
+                              n.length, " batch ", n.batch));
+        train_both(groups, n, overlap);
+      }
+    }
+  }
+}
+
+}  // namespace
