@@ -47,6 +47,8 @@ enter_environment() {
   # An environment holds its own path, so a moved checkout needs a new one too.
   wanted=$prefix$'\n'$(<"$file")
   mkdir -p "$root/.env"
+  # Lets the CUDA packages install where there is no driver.
+  [[ $1 != cuda ]] || command -v nvidia-smi >/dev/null || export CONDA_OVERRIDE_CUDA=13.0
   {
     flock 9
     if [[ ! -f $prefix/installed || $(<"$prefix/installed") != "$wanted" ]]; then
@@ -59,7 +61,14 @@ enter_environment() {
   export PATH=$root/build/$1/bin:$prefix/bin:$PATH
   export CONDA_PREFIX=$prefix
   export CMAKE_PREFIX_PATH=$prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
-  export CC=$prefix/bin/clang CXX=$prefix/bin/clang++ LDFLAGS=-fuse-ld=lld
+  if [[ $1 == cuda ]]; then
+    export CC=$prefix/bin/gcc CXX=$prefix/bin/g++ CUDACXX=$prefix/bin/nvcc CUDA_HOME=$prefix
+    export LDFLAGS="-L$prefix/lib -Wl,-rpath,$prefix/lib -Wl,-rpath-link,$prefix/lib"
+    # Shardwise has no kernels of its own, but LibTorch's CMake files want an architecture.
+    export TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0}
+  else
+    export CC=$prefix/bin/clang CXX=$prefix/bin/clang++ LDFLAGS=-fuse-ld=lld
+  fi
   export CMAKE_GENERATOR=Ninja CMAKE_CXX_COMPILER_LAUNCHER=ccache
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
   unset TORCH_INSTALL_PREFIX
