@@ -32,18 +32,25 @@ class PoliteThreads {
   bool changed_;
 };
 
+using Gloo = c10d::ProcessGroupGloo;
+
+/// Making the device starts the socket thread.
+c10::intrusive_ptr<Gloo::Options> options_with_device(const std::string& address,
+                                                      std::chrono::milliseconds timeout) {
+  const PoliteThreads polite;
+  const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");
+  if (interfaces != nullptr && *interfaces != '\0') return Gloo::Options::create_default(timeout);
+  auto options = Gloo::Options::create(timeout);
+  options->devices.push_back(Gloo::createDeviceForHostname(address));
+  return options;
+}
+
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> connect_gloo(const c10::intrusive_ptr<c10d::Store>& store,
                                                int rank, int size, const std::string& address,
                                                std::chrono::milliseconds timeout) {
-  using Gloo = c10d::ProcessGroupGloo;
-  std::optional<PoliteThreads> polite(std::in_place);
-  const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");
-  const bool chosen = interfaces != nullptr && *interfaces != '\0';
-  auto options = chosen ? Gloo::Options::create_default(timeout) : Gloo::Options::create(timeout);
-  if (!chosen) options->devices.push_back(Gloo::createDeviceForHostname(address));
-  polite.reset();
+  const auto options = options_with_device(address, timeout);
   options->threads = 1;  // a group runs one collective at a time
   return c10::make_intrusive<Gloo>(store, rank, size, options);
 }
