@@ -16,7 +16,6 @@
 #include "util/text.h"
 
 namespace shardwise::detail {
-namespace {
 
 /// One group's communicator. Errands hold it, so it outlives an abandoned one.
 struct Communicator {
@@ -45,6 +44,8 @@ struct Communicator {
     watch->check(ranks);
   }
 };
+
+namespace {
 
 /// ProcessGroupNCCL and NCCL take these settings from the environment and nowhere else.
 void prepare_environment(const Members& world, bool share_gpus) {
