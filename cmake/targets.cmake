@@ -28,7 +28,9 @@ target_precompile_headers(shardwise_pch PRIVATE
   <torch/torch.h> <torch/csrc/distributed/c10d/Backend.hpp> <filesystem> <thread>)
 
 function(shardwise_use_pch target)
-  target_precompile_headers(${target} REUSE_FROM shardwise_pch)
+  if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
+    target_precompile_headers(${target} REUSE_FROM shardwise_pch)
+  endif()
 endfunction()
 
 function(shardwise_add_program name)

@@ -8,6 +8,8 @@ add_library(shardwise_core OBJECT
   config/yaml_limits.cpp
   launch/environment.cpp
   parallel/call_queue.cpp
+  safetensors/header.cpp
+  safetensors/reader.cpp
   transport/board.cpp
   transport/courier.cpp
   transport/health.cpp
@@ -18,7 +20,7 @@ add_library(shardwise_core OBJECT
   transport/shm/region.cpp
   transport/shm/segment.cpp)
 target_include_directories(shardwise_core PRIVATE . ../include)
-target_link_libraries(shardwise_core PRIVATE ${yaml_target})
+target_link_libraries(shardwise_core PRIVATE ${yaml_target} nlohmann_json::nlohmann_json)
 set_target_properties(shardwise_core PROPERTIES UNITY_BUILD OFF)  # each kernel file has its own flags
 
 # No fused multiply-add, so that every instruction set gives the same bits.
@@ -40,12 +42,18 @@ add_library(shardwise SHARED
   launch/store.cpp
   launch/store_server.cpp
   layers/check_replicas.cpp
+  layers/dropout.cpp
+  layers/embedding.cpp
+  layers/gathered_linear.cpp
   layers/gradient_sum.cpp
   layers/linear.cpp
+  layers/linear_form.cpp
   layers/model_state.cpp
   layers/model_tensors.cpp
+  layers/parallelize.cpp
   layers/placement.cpp
   layers/shared_weights.cpp
+  layers/skip_init.cpp
   layers/summary.cpp
   layers/sync_batch_norm.cpp
   parallel/arguments.cpp
@@ -63,11 +71,15 @@ add_library(shardwise SHARED
   parallel/sparse_sum.cpp
   parallel/task.cpp
   parallel/value_collectives.cpp
+  parallel/vocabulary.cpp
   training/adamw.cpp
   training/buckets.cpp
   training/clip_grad_norm.cpp
   training/distributed_data_parallel.cpp
+  training/load_safetensors.cpp
+  training/recompute.cpp
   training/sampler.cpp
+  training/slice_reader.cpp
   training/sync_gradients.cpp
   transport/c10d/c10d_transport.cpp
   transport/c10d/gloo_backend.cpp
@@ -82,9 +94,20 @@ target_include_directories(shardwise
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE .)
-target_link_libraries(shardwise PUBLIC torch Threads::Threads PRIVATE ${yaml_target})
+# The C++ library comes first, for programs too: the libtorch.so in PyTorch's wheels exports its own
+# copies of some std::filesystem functions, and its remove_all crashes.
+target_link_libraries(shardwise PUBLIC -l:libstdc++.so.6 torch Threads::Threads PRIVATE ${yaml_target})
 shardwise_use_pch(shardwise)
 
+if(TARGET torch_cuda)
+  add_library(shardwise_cuda OBJECT parallel/random_mask.cu)
+  set_target_properties(shardwise_cuda PROPERTIES CUDA_STANDARD 20 POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(shardwise_cuda PRIVATE .)
+  target_link_libraries(shardwise_cuda PRIVATE torch)
+  target_sources(shardwise PRIVATE $<TARGET_OBJECTS:shardwise_cuda>)
+else()
+  target_sources(shardwise PRIVATE parallel/random_mask_absent.cpp)
+endif()
 if(with_nccl)
   target_sources(shardwise PRIVATE transport/c10d/nccl_link.cpp)
   target_include_directories(shardwise SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})

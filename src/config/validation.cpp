@@ -105,6 +105,10 @@ void validate_plan(const Layout& layout, const std::set<std::string>& groups) {
     const auto forbid = [&](bool given, const std::string& what) {
       if (given) reject(layout, "plan." + entry.pattern, "`" + entry.pattern + "` " + what);
     };
+    forbid(entry.style != "column" && entry.style != "row" && entry.style != "vocab",
+           "has the style `" + entry.style + "`; the styles are column, row and vocab");
+    forbid(entry.style == "vocab" && entry.pieces.has_value(),
+           "has `pieces`, which only linear layers take; remove it");
     forbid(!groups.contains(entry.group),
            "names the unknown group `" + entry.group + "`; use one of " + join(groups));
     forbid(entry.style != "column" && (!entry.segments.empty() || entry.gather_output.has_value()),

@@ -60,6 +60,18 @@ SumHook& hook_of(const at::Tensor& parameter, const std::string& name) {
 
 }  // namespace
 
+bool is_summed(const at::Tensor& parameter) { return find_hook(parameter) != nullptr; }
+
+void check_not_summed_over(const at::Tensor& parameter, const Group& group) {
+  if (!is_summed(parameter)) return;
+  for (const auto& sum : find_hook(parameter)->sums) {
+    if (common_ranks(sum.group, group) <= 1) continue;
+    throw ConfigError(concat("the layer is in SharedWeights over '", sum.group.name(),
+                             "', so it cannot be split over '", group.name(),
+                             "'; do one or the other"));
+  }
+}
+
 void sum_gradients_over(const at::Tensor& parameter, const Group& group, const std::string& name,
                         int divisor) {
   if (group.size() == 1 || !(parameter.is_floating_point() || parameter.is_complex())) return;

@@ -14,4 +14,9 @@ namespace shardwise::detail {
 void sum_gradients_over(const at::Tensor& parameter, const Group& group, const std::string& name,
                         int divisor = 1);
 
+bool is_summed(const at::Tensor& parameter);
+/// Throws `ConfigError` if splitting `parameter` over `group` would add different shards'
+/// gradients.
+void check_not_summed_over(const at::Tensor& parameter, const Group& group);
+
 }  // namespace shardwise::detail

@@ -1,14 +1,16 @@
 #include "shardwise/layers/linear.h"
 
-#include <c10/util/accumulate.h>
 #include <torch/nn/init.h>
 
 #include <cmath>
-#include <numeric>
 
+#include "layers/gathered_linear.h"
+#include "layers/gradient_sum.h"
 #include "layers/split.h"
+#include "layers/unfilled.h"
 #include "parallel/arguments.h"
 #include "parallel/channel.h"
+#include "shardwise/layers/skip_init.h"
 #include "shardwise/parallel/primitives.h"
 
 namespace shardwise {
@@ -19,39 +21,6 @@ using detail::concat;
 
 /// About how many values of a whole weight are drawn at a time.
 constexpr int64_t kBlockValues = 1 << 18;
-
-template <typename Options>
-std::string label_of(const char* kind, const Options& options) {
-  std::string label = concat(kind, "(", options.in_features(), ", ", options.out_features(), ")");
-  if (options.in_features() < 1 || options.out_features() < 1) {
-    throw ConfigError(label + ": give sizes of 1 or more");
-  }
-  return label;
-}
-
-/// The length of one piece of a dimension. Without `pieces`, it is the shortest that has the
-/// segments' proportions.
-int64_t piece_size_of(int64_t length, std::optional<int64_t> pieces,
-                      const std::vector<int64_t>& segments, const std::string& label) {
-  int64_t divisor = 0;
-  for (const int64_t segment : segments) {
-    if (segment < 1) throw ConfigError(label + ": give segments of 1 or more");
-    divisor = std::gcd(divisor, segment);
-  }
-  const int64_t shortest = segments.empty() ? 1 : c10::sum_integers(segments) / divisor;
-  const std::string fused = "the segments [" + detail::join(segments) + "]";
-  if (length % shortest != 0) {
-    throw ConfigError(concat(label, ": ", length, " does not divide into ", fused,
-                             "; give proportions whose sum divides it"));
-  }
-  if (!pieces) return shortest;
-  if (*pieces < 1 || length / shortest % *pieces != 0) {
-    throw ConfigError(concat(label, ": ", length, segments.empty() ? "" : " in " + fused,
-                             " does not divide into ", *pieces, " pieces; give a divisor of ",
-                             length / shortest));
-  }
-  return length / *pieces;
-}
 
 /// Draws a `[rows, columns]` tensor block by block, and copies this rank's part into `local`. On
 /// the CPU generator, uniform values drawn in blocks equal those of one whole draw.
@@ -79,35 +48,63 @@ void draw_part(const Tensor& local, int64_t rows, int64_t columns, const Split& 
 
 }  // namespace
 
-LinearBase::Form::Form(const ColumnParallelLinearOptions& options, const Group& group)
-    : in_features(options.in_features()),
-      out_features(options.out_features()),
-      has_bias(options.bias()),
-      label(label_of("ColumnParallelLinear", options)),
-      piece_size(piece_size_of(out_features, options.pieces(), options.segments(), label)),
-      split{0, Partition::even(out_features, group.size(), out_features / piece_size), group,
-            options.segments()},
-      whole_ends(options.gather_output()),
-      sequence_dim(options.sequence_dim()) {}
-
-LinearBase::Form::Form(const RowParallelLinearOptions& options, const Group& group)
-    : in_features(options.in_features()),
-      out_features(options.out_features()),
-      has_bias(options.bias()),
-      label(label_of("RowParallelLinear", options)),
-      piece_size(piece_size_of(in_features, options.pieces(), {}, label)),
-      split{1, Partition::even(in_features, group.size(), in_features / piece_size), group},
-      whole_ends(!options.input_is_parallel()),
-      sequence_dim(options.sequence_dim()) {}
-
-void LinearBase::build(torch::nn::Module& module, Form form) {
-  form_ = std::move(form);
+void LinearBase::build(torch::nn::Module& module) {
+  if (tied_to_) tied_to_->reset();  // a clone must be tied again, or it would silently train apart
   std::vector<int64_t> shape = {form_.out_features, form_.in_features};
   shape[form_.split.dim] = partition().size(group().rank());
   weight = module.register_parameter("weight", at::empty(shape));
   bias = module.register_parameter("bias", form_.has_bias ? at::empty({shape[0]}) : Tensor(),
                                    /*requires_grad=*/form_.has_bias);
-  reset_parameters();
+  maybe_unfilled_ |= SkipInit::is_active();
+  if (!SkipInit::is_active()) return reset_parameters();
+  detail::mark_unfilled(weight);
+  detail::mark_unfilled(bias);
+}
+
+void LinearBase::assign(const LinearBase& other) {
+  if (tied_to_) {
+    weight.set_data(other.weight.detach());
+  } else {
+    weight = other.weight;
+    tied_to_ = other.tied_to_;
+  }
+  bias = other.bias;
+  form_ = other.form_;
+  maybe_unfilled_ = other.maybe_unfilled_;
+}
+
+void LinearBase::tie(const Embedding& embedding) {
+  const auto outline = [](const Tensor& x, const Placement& placement) {
+    return concat(at::IntArrayRef(detail::whole_shape(x.sizes(), placement)), " ",
+                  placement[0].group.size() == 1 ? "whole" : detail::describe(placement));
+  };
+  const std::string ours = outline(weight, {form_.split});
+  const std::string theirs = outline(embedding->weight, embedding->placements().at("weight"));
+  if (ours != theirs) {
+    throw ConfigError(concat(form_.label, " cannot be tied: its weight is ", ours,
+                             ", and the table is ", theirs,
+                             "; tie a column layer of the same sizes, on the same group"));
+  }
+  if (detail::is_summed(weight) && !detail::is_summed(embedding->weight)) {
+    throw ConfigError(form_.label +
+                      " is in SharedWeights and the table is not, so a tie would lose the "
+                      "sum; share both, or pass the table's weight through copy_to instead");
+  }
+  weight = embedding->weight;
+  tied_to_ = embedding.ptr();
+}
+
+void LinearBase::reshape(detail::LinearForm form) {
+  if (group().size() > 1 || form.in_features != form_.in_features ||
+      form.out_features != form_.out_features) {
+    throw ConfigError(concat(form_.label, " cannot become ", form.label,
+                             "; split a layer once, with its own sizes"));
+  }
+  detail::check_not_summed_over(weight, form.split.group);
+  form.has_bias = form_.has_bias;
+  form_ = std::move(form);
+  detail::shrink_to_part(weight, form_.split);
+  if (bias.defined() && form_.is_column()) detail::shrink_to_part(bias, form_.split);
 }
 
 void LinearBase::reset_parameters() {
@@ -118,7 +115,7 @@ void LinearBase::reset_parameters() {
   if (!bias.defined()) return;
   const double bound = 1 / std::sqrt(form_.in_features);
   const Tensor whole = at::empty({form_.out_features}, bias.dtype()).uniform_(-bound, bound);
-  bias.copy_(is_column() ? local_part(whole, {form_.split}) : whole);
+  bias.copy_(form_.is_column() ? local_part(whole, {form_.split}) : whole);
 }
 
 int64_t LinearBase::local_pieces() const {
@@ -127,13 +124,22 @@ int64_t LinearBase::local_pieces() const {
 
 std::map<std::string, Placement> LinearBase::placements() const {
   std::map<std::string, Placement> all = {{"weight", {form_.split}}};
-  if (bias.defined() && is_column()) all["bias"] = {form_.split};
+  if (bias.defined() && form_.is_column()) all["bias"] = {form_.split};
   return all;
 }
 
-void LinearBase::check_input(const Tensor& input) const {
-  const int64_t width = is_column() || form_.whole_ends ? form_.in_features : weight.size(1);
+void LinearBase::check_input(const Tensor& input) {
+  const int64_t width = form_.is_column() || form_.whole_ends ? form_.in_features : weight.size(1);
   try {
+    if (maybe_unfilled_) {
+      detail::require_filled(weight);
+      detail::require_filled(bias);
+      maybe_unfilled_ = false;
+    }
+    detail::require(
+        !tied_to_ || !tied_to_->expired(),
+        "the embedding that it was tied to is gone, as after clone() when the two are not "
+        "children of one module; call tie_weight again");
     detail::check_tensor(input);
     detail::require(input.dim() > 0 && input.size(-1) == width, "the input has the shape ",
                     input.sizes(), ", but its last dimension must be ", width,
@@ -150,18 +156,17 @@ void LinearBase::check_input(const Tensor& input) const {
   }
 }
 
-Tensor LinearBase::compute(const Tensor& input) const {
+Tensor LinearBase::compute(const Tensor& input) {
   const detail::Caller caller(form_.label);
   check_input(input);
   if (group().size() == 1) return at::linear(input, weight, bias);
-  return is_column() ? compute_column(input) : compute_row(input);
+  return form_.is_column() ? compute_column(input) : compute_row(input);
 }
 
 Tensor LinearBase::compute_column(const Tensor& input) const {
-  const Tensor whole = form_.sequence_dim
-                           ? all_gather_with_grad(input, *form_.sequence_dim, group())
-                           : copy_to(input, group());
-  Tensor part = at::linear(whole, weight, bias);
+  Tensor part = form_.sequence_dim
+                    ? detail::gathered_linear(input, *form_.sequence_dim, weight, bias, group())
+                    : at::linear(copy_to(input, group()), weight, bias);
   if (!form_.whole_ends) return part;
   return detail::unfuse(gather_from(part, -1, group(), partition()), -1, form_.split);
 }
@@ -177,28 +182,16 @@ Tensor LinearBase::compute_row(const Tensor& input) const {
 }
 
 void LinearBase::print(std::ostream& stream) const {
-  stream << std::boolalpha << "shardwise::" << (is_column() ? "Column" : "Row")
+  stream << std::boolalpha << "shardwise::" << (form_.is_column() ? "Column" : "Row")
          << "ParallelLinear(in_features=" << form_.in_features
          << ", out_features=" << form_.out_features << ", bias=" << form_.has_bias
          << ", group=" << group().name() << ", partition=" << partition();
   if (!form_.split.segments.empty())
     stream << ", segments=" << at::IntArrayRef(form_.split.segments);
   if (form_.whole_ends)
-    stream << (is_column() ? ", gather_output=true" : ", input_is_parallel=false");
+    stream << (form_.is_column() ? ", gather_output=true" : ", input_is_parallel=false");
   if (form_.sequence_dim) stream << ", sequence_dim=" << *form_.sequence_dim;
   stream << ")";
-}
-
-ColumnParallelLinearImpl::ColumnParallelLinearImpl(ColumnParallelLinearOptions options,
-                                                   const Group& group)
-    : LinearBase({options, group}), options(std::move(options)) {
-  ColumnParallelLinearImpl::reset();
-}
-
-RowParallelLinearImpl::RowParallelLinearImpl(const RowParallelLinearOptions& options,
-                                             const Group& group)
-    : LinearBase({options, group}), options(options) {
-  RowParallelLinearImpl::reset();
 }
 
 }  // namespace shardwise

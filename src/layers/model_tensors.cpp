@@ -4,6 +4,7 @@
 
 #include "layers/split.h"
 #include "parallel/channel.h"
+#include "shardwise/layers/embedding.h"
 #include "shardwise/parallel/collectives.h"
 #include "util/text.h"
 
@@ -88,6 +89,18 @@ std::vector<ModelTensor> model_parameters(ModuleRef model) {
   auto tensors = model_tensors(model);
   std::erase_if(tensors, [](const ModelTensor& entry) { return !entry.is_parameter; });
   return tensors;
+}
+
+void refuse_id_dependent_options(const torch::nn::Module& module, const Group& group) {
+  const auto* table = dynamic_cast<const EmbeddingImpl*>(&module);
+  if (table != nullptr && group.size() > 1 &&
+      (table->options.max_norm() || table->options.scale_grad_by_freq())) {
+    throw ConfigError(concat("Embedding: `",
+                             table->options.max_norm() ? "max_norm" : "scale_grad_by_freq",
+                             "` is not supported when the ids differ across '", group.name(),
+                             "', since the result would depend on the layout; leave it out"));
+  }
+  for (const auto& child : module.children()) refuse_id_dependent_options(*child, group);
 }
 
 void check_same_model(const std::vector<ModelTensor>& tensors, const Group& group) {

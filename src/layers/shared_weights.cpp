@@ -63,6 +63,7 @@ void share_weights(const nn::Module& module, const Group& group) {
                                "'; wrap only the modules that are whole on that group"));
     }
   }
+  refuse_id_dependent_options(module, group);
   warn_if_positions_mix(module);
   for (const ModelTensor& entry : parameters) {
     sum_gradients_over(entry.tensor, group, "SharedWeights `" + entry.name() + "`");

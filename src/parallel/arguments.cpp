@@ -1,5 +1,7 @@
 #include "parallel/arguments.h"
 
+#include <ATen/Functions.h>
+
 namespace shardwise::detail {
 namespace {
 
@@ -37,6 +39,15 @@ void check_partition_to_join(const Partition& given, int64_t length, int rank, i
   require(given.size(rank) == length, "the partition ", given, " gives rank ", rank,
           " a length of ", given.size(rank), ", but its tensor has ", length,
           "; make them agree, or leave the partition out");
+}
+
+void check_indices(const at::Tensor& indices, int64_t count, const char* what) {
+  if (indices.numel() == 0) return;
+  const auto [least, most] = at::aminmax(indices);
+  if (!indices.is_cpu()) return at::_assert_async(least.ge(0).logical_and_(most.lt(count)));
+  const auto worst = (least.item<int64_t>() < 0 ? least : most).item<int64_t>();
+  require(worst >= 0 && worst < count, "the ", what, " ", worst, " is out of range; give 0 to ",
+          count - 1);
 }
 
 at::MemoryFormat format_of(const at::Tensor& x) {

@@ -45,6 +45,7 @@ void average_sparse(const at::Tensor& parameter, const Group& data) {
 }  // namespace
 
 Parameters replicated_over_data(ModuleRef model, const ProcessGroupManager& groups) {
+  refuse_id_dependent_options(model.get(), groups.data());
   Parameters parameters = model_parameters(model);
   for (const ModelTensor& entry : parameters) {
     if (groups.data().size() == 1 || !is_split_over(entry.placement, groups.data())) continue;

@@ -6,7 +6,6 @@
 
 #include "shardwise/training/distributed_data_parallel.h"
 
-#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -15,6 +14,7 @@
 #include "parallel/connector.h"
 #include "shardwise/parallel/collectives.h"
 #include "training/buckets.h"
+#include "training/end_of_backward.h"
 
 namespace shardwise {
 
@@ -65,8 +65,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     const std::vector<bool> none(parameters.size());
     auto pass = std::make_shared<Pass>(Pass{none, none, none, {}});
     current = pass;
-    torch::autograd::Engine::get_default_engine().queue_callback(
-        [self = shared_from_this(), pass] { self->finish(*pass); });
+    detail::at_end_of_backward([self = shared_from_this(), pass] { self->finish(*pass); });
     return pass;
   }
 

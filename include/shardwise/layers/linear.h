@@ -2,12 +2,14 @@
 
 #include <torch/arg.h>
 #include <torch/nn/cloneable.h>
+#include <torch/nn/options/linear.h>
 #include <torch/nn/pimpl.h>
 
 #include <optional>
 #include <ostream>
 #include <vector>
 
+#include "shardwise/layers/embedding.h"
 #include "shardwise/layers/placement.h"
 
 namespace shardwise {
@@ -52,7 +54,28 @@ struct RowParallelLinearOptions {
   TORCH_ARG(std::optional<int64_t>, sequence_dim) = std::nullopt;
 };
 
-/// What all split linear layers are: a local weight and bias, and how they are split.
+namespace detail {
+
+/// How a linear layer is split. A dense one is a column layer in a group of one.
+struct LinearForm {
+  int64_t in_features;
+  int64_t out_features;
+  bool has_bias;
+  std::string label;   // names the layer in errors
+  int64_t piece_size;  // along the split dimension, over all segments
+  Split split;         // of the weight: dim 0 for a column layer, 1 for a row layer
+  bool whole_ends;     // a column layer's output, or a row layer's input, is not split
+  std::optional<int64_t> sequence_dim;
+
+  LinearForm(const ColumnParallelLinearOptions& options, const Group& group);
+  LinearForm(const RowParallelLinearOptions& options, const Group& group);
+  bool is_column() const { return split.dim == 0; }
+};
+
+}  // namespace detail
+
+/// What the drop-in, column and row layers all are: a local weight and bias, and how they are
+/// split.
 class LinearBase : public Sharded {
  public:
   /// This rank's part of the `[out, in]` weight.
@@ -72,50 +95,94 @@ class LinearBase : public Sharded {
   std::map<std::string, Placement> placements() const override;
 
  protected:
-  struct Form {
-    int64_t in_features;
-    int64_t out_features;
-    bool has_bias;
-    std::string label;   // names the layer in errors
-    int64_t piece_size;  // along the split dimension, over all segments
-    Split split;         // of the weight: dim 0 for a column layer, 1 for a row layer
-    bool whole_ends;     // a column layer's output, or a row layer's input, is not split
-    std::optional<int64_t> sequence_dim;
-
-    Form(const ColumnParallelLinearOptions& options, const Group& group);
-    Form(const RowParallelLinearOptions& options, const Group& group);
-  };
-
-  explicit LinearBase(Form form) : form_(std::move(form)) {}
+  explicit LinearBase(detail::LinearForm form) : form_(std::move(form)) {}
   /// Makes the parameters in `module`, which is this layer.
-  void build(torch::nn::Module& module, Form form);
-  at::Tensor compute(const at::Tensor& input) const;
+  void build(torch::nn::Module& module);
+  /// Takes `other`'s state, but keeps a tied `weight` the same tensor.
+  void assign(const LinearBase& other);
+  void tie(const Embedding& embedding);
+  /// Cuts a dense layer down to `form`.
+  void reshape(detail::LinearForm form);
+  at::Tensor compute(const at::Tensor& input);
   void print(std::ostream& stream) const;
 
  private:
   at::Tensor compute_column(const at::Tensor& input) const;
   at::Tensor compute_row(const at::Tensor& input) const;
-  void check_input(const at::Tensor& input) const;
-  bool is_column() const { return form_.split.dim == 0; }
+  void check_input(const at::Tensor& input);
 
-  Form form_;
+  detail::LinearForm form_;
+  std::optional<std::weak_ptr<EmbeddingImpl>> tied_to_;
+  bool maybe_unfilled_ = false;
 };
+
+/// `LinearBase` as a `torch::nn` module.
+template <typename Derived>
+class LinearModule : public torch::nn::Cloneable<Derived>, public LinearBase {
+ public:
+  LinearModule(const LinearModule&) = default;
+  /// A parent's `clone()` assigns to the children that its `reset()` made and tied.
+  LinearModule& operator=(const LinearModule& other) {
+    if (this == &other) return *this;
+    torch::nn::Cloneable<Derived>::operator=(other);
+    assign(other);
+    this->parameters_["weight"] = weight;
+    return *this;
+  }
+  ~LinearModule() override = default;
+
+  void reset() override { build(*this); }
+  void pretty_print(std::ostream& stream) const override { print(stream); }
+  /// As `torch::nn::Linear`'s, on whatever this form takes and gives.
+  at::Tensor forward(const at::Tensor& input) { return compute(input); }
+
+  /// Makes `weight` the embedding's own tensor, which must be split alike. For clones to be tied
+  /// too, make the two children of one module, and call this in its `reset()`.
+  void tie_weight(const Embedding& embedding) {
+    tie(embedding);
+    this->parameters_["weight"] = weight;
+  }
+
+ private:
+  friend Derived;
+  explicit LinearModule(detail::LinearForm form) : LinearBase(std::move(form)) { build(*this); }
+};
+
+/// A drop-in for `torch::nn::Linear`, dense until `parallelize` makes it a column or row layer.
+///
+///     sw::Linear up(width, 4 * width);
+class LinearImpl : public LinearModule<LinearImpl> {
+ public:
+  LinearImpl(int64_t in_features, int64_t out_features)
+      : LinearImpl(torch::nn::LinearOptions(in_features, out_features)) {}
+  explicit LinearImpl(const torch::nn::LinearOptions& options)
+      : LinearModule({ColumnParallelLinearOptions(options.in_features(), options.out_features())
+                          .bias(options.bias()),
+                      Group()}),
+        options(options) {}
+
+  /// Becomes that column or row layer in place, keeping its values. Call it before the first use.
+  template <typename Options>
+  void split(const Options& as, const Group& group) {
+    reshape({as, group});
+  }
+
+  /// What the layer was made with.
+  torch::nn::LinearOptions options;
+};
+TORCH_MODULE(Linear);
 
 /// A linear layer whose outputs are split: each rank computes its own part of them from the whole
 /// input. Its initial values are the slices of `torch::nn::Linear`'s under the same seed.
 ///
 ///     sw::ColumnParallelLinear up(width, 4 * width, groups.tensor());
 ///     auto part = up(x);  // [..., this rank's part of 4 * width]
-class ColumnParallelLinearImpl : public torch::nn::Cloneable<ColumnParallelLinearImpl>,
-                                 public LinearBase {
+class ColumnParallelLinearImpl : public LinearModule<ColumnParallelLinearImpl> {
  public:
   ColumnParallelLinearImpl(int64_t in_features, int64_t out_features, const Group& group)
       : ColumnParallelLinearImpl({in_features, out_features}, group) {}
-  ColumnParallelLinearImpl(ColumnParallelLinearOptions options, const Group& group);
-
-  void reset() override { build(*this, {options, group()}); }
-  void pretty_print(std::ostream& stream) const override { print(stream); }
-  at::Tensor forward(const at::Tensor& input) { return compute(input); }
+  ColumnParallelLinearImpl(const ColumnParallelLinearOptions& options, const Group& group)
+      : LinearModule({options, group}), options(options) {}
 
   /// What the layer was made with.
   ColumnParallelLinearOptions options;
@@ -127,16 +194,12 @@ TORCH_MODULE(ColumnParallelLinear);
 ///
 ///     sw::RowParallelLinear down(4 * width, width, groups.tensor());
 ///     auto y = down(torch::gelu(up(x)));  // [..., width], the same on every rank
-class RowParallelLinearImpl : public torch::nn::Cloneable<RowParallelLinearImpl>,
-                              public LinearBase {
+class RowParallelLinearImpl : public LinearModule<RowParallelLinearImpl> {
  public:
   RowParallelLinearImpl(int64_t in_features, int64_t out_features, const Group& group)
       : RowParallelLinearImpl({in_features, out_features}, group) {}
-  RowParallelLinearImpl(const RowParallelLinearOptions& options, const Group& group);
-
-  void reset() override { build(*this, {options, group()}); }
-  void pretty_print(std::ostream& stream) const override { print(stream); }
-  at::Tensor forward(const at::Tensor& input) { return compute(input); }
+  RowParallelLinearImpl(const RowParallelLinearOptions& options, const Group& group)
+      : LinearModule({options, group}), options(options) {}
 
   /// What the layer was made with.
   RowParallelLinearOptions options;

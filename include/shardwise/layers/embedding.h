@@ -1,0 +1,68 @@
+#pragma once
+
+#include <torch/nn/cloneable.h>
+#include <torch/nn/options/embedding.h>
+#include <torch/nn/pimpl.h>
+
+#include <optional>
+
+#include "shardwise/layers/placement.h"
+
+namespace shardwise {
+
+/// A table whose rows are divided evenly among a group. Each rank looks up the ids that it holds,
+/// and the results are summed. It takes every stock option, and its initial values are the slices
+/// of `torch::nn::Embedding`'s under the same seed.
+///
+///     sw::VocabParallelEmbedding tokens(torch::nn::EmbeddingOptions(50257, 768), groups.tensor());
+///     sw::Embedding dense(50257, 768);  // whole, until `parallelize` splits it
+class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>, public Sharded {
+ public:
+  /// With `sequence_dim`, the output leaves split evenly along that dimension.
+  explicit EmbeddingImpl(torch::nn::EmbeddingOptions options, const Group& group = {},
+                         std::optional<int64_t> sequence_dim = std::nullopt);
+  EmbeddingImpl(int64_t rows, int64_t width, const Group& group = {})
+      : EmbeddingImpl({rows, width}, group) {}
+  EmbeddingImpl(const EmbeddingImpl&) = default;
+  /// Keeps `weight` the same tensor, so that a tie survives a parent's `clone()`.
+  EmbeddingImpl& operator=(const EmbeddingImpl& other);
+  ~EmbeddingImpl() override = default;
+
+  void reset() override;
+  void pretty_print(std::ostream& stream) const override;
+  /// Draws the values that `torch::nn::Embedding` would, and keeps this rank's.
+  void reset_parameters();
+  /// Every rank of the group passes the same ids. One that is out of range is an error.
+  at::Tensor forward(const at::Tensor& ids);
+
+  /// Splits a whole table in place, before its first use. `parallelize` calls it.
+  void split(const Group& group, std::optional<int64_t> sequence_dim = std::nullopt);
+  /// The group that splits the rows.
+  const Group& group() const { return split_.group; }
+  /// Each rank's number of rows.
+  const Partition& partition() const { return split_.partition; }
+  /// The split of `weight`.
+  std::map<std::string, Placement> placements() const override { return {{"weight", {split_}}}; }
+
+  /// What the layer was made with; the sizes are the whole table's.
+  torch::nn::EmbeddingOptions options;
+  /// This rank's rows.
+  at::Tensor weight;
+
+ private:
+  void check_ids(const at::Tensor& ids);
+  at::Tensor look_up(const at::Tensor& local_ids);
+  std::optional<int64_t> local_padding_row() const;
+
+  Split split_;
+  std::optional<int64_t> sequence_dim_;
+  bool maybe_unfilled_ = false;
+};
+/// A drop-in for `torch::nn::Embedding` that a plan can split.
+TORCH_MODULE(Embedding);
+/// The same layer, made with its group.
+using VocabParallelEmbedding = Embedding;
+/// The module behind `VocabParallelEmbedding`.
+using VocabParallelEmbeddingImpl = EmbeddingImpl;
+
+}  // namespace shardwise

@@ -1,0 +1,21 @@
+#pragma once
+
+namespace shardwise {
+
+/// While one lives, the linear and embedding layers that this thread builds draw no values and
+/// leave their memory untouched, so a model too large for one rank can be built, split and then
+/// loaded. Using a layer that was never filled is an error.
+///
+///     auto model = [] { sw::SkipInit skip; return Model(); }();
+class SkipInit {
+ public:
+  SkipInit();
+  SkipInit(const SkipInit&) = delete;
+  SkipInit& operator=(const SkipInit&) = delete;
+  ~SkipInit();
+
+  /// Whether one lives on this thread.
+  static bool is_active();
+};
+
+}  // namespace shardwise

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/nn/module.h>
+
+#include <functional>
+#include <tuple>
+#include <type_traits>
+#include <vector>
+
+namespace shardwise {
+namespace detail {
+
+using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
+std::vector<at::Tensor> recompute_tensors(TensorFunction function,
+                                          const std::vector<at::Tensor>& inputs);
+
+/// A function or holder is kept by value, and a bare module by its address.
+template <typename Function>
+auto keep_function(Function&& function) {
+  if constexpr (std::is_base_of_v<torch::nn::Module, std::remove_cvref_t<Function>>) {
+    static_assert(std::is_lvalue_reference_v<Function>, "the module must outlive backward");
+    return &function;
+  } else {
+    return std::decay_t<Function>(std::forward<Function>(function));
+  }
+}
+
+template <typename Kept, typename... Inputs>
+auto call_kept(Kept& kept, Inputs&... inputs) {
+  if constexpr (requires { kept->forward(inputs...); }) {
+    return kept->forward(inputs...);
+  } else {
+    return kept(inputs...);
+  }
+}
+
+/// Calls `visit` on each defined tensor in a tensor, or in vectors, tuples and optionals of them.
+template <typename Value, typename Visit>
+void each_tensor(Value& value, const Visit& visit) {
+  if constexpr (std::is_same_v<Value, at::Tensor>) {
+    if (value.defined()) visit(value);
+  } else if constexpr (std::is_same_v<Value, std::optional<at::Tensor>>) {
+    if (value) each_tensor(*value, visit);
+  } else if constexpr (std::is_same_v<Value, std::vector<at::Tensor>>) {
+    for (at::Tensor& item : value) each_tensor(item, visit);
+  } else if constexpr (requires { std::tuple_size<Value>::value; }) {
+    std::apply([&](auto&... items) { (each_tensor(items, visit), ...); }, value);
+  }
+}
+
+/// Whether `each_tensor` finds every tensor that a `Value` may hold.
+template <typename Value>
+constexpr bool kIsTransparent = std::is_arithmetic_v<Value> || std::is_same_v<Value, at::Tensor> ||
+                                std::is_same_v<Value, std::optional<at::Tensor>> ||
+                                std::is_same_v<Value, std::vector<at::Tensor>>;
+template <typename... Items>
+inline constexpr bool kIsTransparent<std::tuple<Items...>> = (kIsTransparent<Items> && ...);
+template <typename First, typename Second>
+inline constexpr bool kIsTransparent<std::pair<First, Second>> =
+    kIsTransparent<First> && kIsTransparent<Second>;
+
+template <typename Value>
+std::vector<at::Tensor> tensors_in(Value& value) {
+  std::vector<at::Tensor> tensors;
+  each_tensor(value, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  return tensors;
+}
+
+template <typename Value>
+void put_tensors(Value& value, const std::vector<at::Tensor>& tensors) {
+  size_t next = 0;
+  each_tensor(value, [&](at::Tensor& tensor) { tensor = tensors.at(next++); });
+}
+
+}  // namespace detail
+
+/// `function(inputs...)` without keeping its activations: backward runs it again, with the same
+/// random draws and autocast state. `function` is a callable, a module, a holder or a pointer to a
+/// module. It returns a tensor, or a vector or tuple of them.
+///
+/// Parameters that it uses get their gradients. Any other tensor that needs one must be among the
+/// inputs, and whatever it captures by reference must live until backward. Use `backward()`:
+/// `torch::autograd::grad` cannot see inside it, and throws.
+///
+///     x = sw::recompute(block, x);
+template <typename Function, typename... Inputs>
+auto recompute(Function&& function, const Inputs&... inputs) {
+  auto kept = detail::keep_function(std::forward<Function>(function));
+  std::tuple<std::decay_t<const Inputs>...> arguments(inputs...);
+  const auto call = [](auto& callee, auto& values) {
+    return std::apply([&](auto&... each) { return detail::call_kept(callee, each...); }, values);
+  };
+  if (!c10::GradMode::is_enabled()) return call(kept, arguments);
+
+  // The first run's result gives the shape of ours. Autograd alone keeps the input tensors.
+  using Result = decltype(call(kept, arguments));
+  static_assert(detail::kIsTransparent<Result>, "return a tensor, or a vector or tuple of them");
+  const auto first = std::make_shared<std::optional<Result>>();
+  const auto tensors = detail::tensors_in(arguments);
+  detail::put_tensors(arguments, std::vector(tensors.size(), at::empty({0})));
+  const auto outputs = detail::recompute_tensors(
+      [kept, arguments, call, slot = std::weak_ptr(first)](const auto& given) mutable {
+        auto values = arguments;
+        detail::put_tensors(values, given);
+        Result result = call(kept, values);
+        if (const auto wanted = slot.lock()) *wanted = result;
+        return detail::tensors_in(result);
+      },
+      tensors);
+  Result result = std::move(**first);
+  detail::put_tensors(result, outputs);
+  return result;
+}
+
+}  // namespace shardwise

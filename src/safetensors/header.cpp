@@ -1,0 +1,116 @@
+#include "safetensors/header.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include "shardwise/errors.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int kMaxJsonDepth = 16;
+constexpr size_t kMaxDims = 64;
+
+Json parse_object(std::string_view text) {
+  std::set<std::string> names;
+  const auto watch = [&](int depth, Json::parse_event_t event, const Json& value) {
+    if (depth > kMaxJsonDepth) throw CheckpointError("its JSON is nested too deeply");
+    if (event == Json::parse_event_t::key && depth == 1 && !names.insert(value).second) {
+      throw CheckpointError("it lists " + value.dump() + " twice");
+    }
+    return true;
+  };
+  Json json = Json::parse(text, watch, /*allow_exceptions=*/false);
+  if (!json.is_object()) throw CheckpointError("it has no valid JSON object where one belongs");
+  return json;
+}
+
+uint64_t bits_of_dtype(const std::string& dtype) {
+  static const std::map<std::string, uint64_t> kBits = {
+      {"BOOL", 8},    {"U8", 8},          {"I8", 8},          {"I16", 16},    {"U16", 16},
+      {"I32", 32},    {"U32", 32},        {"I64", 64},        {"U64", 64},    {"F16", 16},
+      {"BF16", 16},   {"F32", 32},        {"F64", 64},        {"C64", 64},    {"F8_E5M2", 8},
+      {"F8_E4M3", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}, {"F8_E8M0", 8}, {"F4", 4},
+      {"F6_E2M3", 6}, {"F6_E3M2", 6}};
+  const auto found = kBits.find(dtype);
+  return found == kBits.end() ? 0 : found->second;
+}
+
+bool is_list_of_sizes(const Json& json) {
+  return json.is_array() && std::all_of(json.begin(), json.end(), [](const Json& item) {
+           return item.is_number_unsigned() && item.get<uint64_t>() <= INT64_MAX;
+         });
+}
+
+StoredTensor read_entry(const std::string& name, const Json& json) {
+  const auto damaged = [&](const std::string& problem) {
+    return CheckpointError("`" + name + "` " + problem);
+  };
+  if (!json.is_object() || !json.value("dtype", Json()).is_string() ||
+      !is_list_of_sizes(json.value("shape", Json())) || json["shape"].size() > kMaxDims ||
+      !is_list_of_sizes(json.value("data_offsets", Json())) || json["data_offsets"].size() != 2) {
+    throw damaged("lacks a valid dtype, shape or data_offsets");
+  }
+  StoredTensor tensor{json["dtype"], json["shape"], json["data_offsets"][0],
+                      json["data_offsets"][1]};
+  uint64_t bits = bits_of_dtype(tensor.dtype);
+  if (bits == 0) throw damaged("has the unknown dtype " + tensor.dtype);
+  for (const int64_t size : tensor.shape) {
+    if (__builtin_mul_overflow(bits, size, &bits)) throw damaged("has an impossible shape");
+  }
+  if (tensor.end < tensor.begin || bits % 8 != 0 || tensor.end - tensor.begin != bits / 8) {
+    throw damaged(
+        concat("has offsets that do not fit ", tensor.dtype, " [", join(tensor.shape), "]"));
+  }
+  return tensor;
+}
+
+}  // namespace
+
+std::map<std::string, StoredTensor> parse_header(std::string_view json, uint64_t data_bytes) {
+  std::map<std::string, StoredTensor> tensors;
+  std::vector<std::pair<uint64_t, uint64_t>> spans;
+  const Json header = parse_object(json);
+  for (const auto& item : header.items()) {
+    if (item.key() == "__metadata__") continue;
+    const StoredTensor& tensor = tensors[item.key()] = read_entry(item.key(), item.value());
+    spans.emplace_back(tensor.begin, tensor.end);
+  }
+  std::sort(spans.begin(), spans.end());
+  uint64_t covered = 0;
+  for (const auto& [begin, end] : spans) {
+    if (begin != covered)
+      throw CheckpointError(concat("its tensors overlap or part at byte ", covered));
+    covered = end;
+  }
+  if (covered != data_bytes) {
+    throw CheckpointError(concat(covered > data_bytes ? "it is truncated" : "it has stray bytes",
+                                 ": its tensors need ", covered, " bytes, and there are ",
+                                 data_bytes));
+  }
+  return tensors;
+}
+
+std::map<std::string, std::string> parse_index(std::string_view json) {
+  const Json files = parse_object(json).value("weight_map", Json());
+  if (!files.is_object()) throw CheckpointError("it has no `weight_map`");
+  std::map<std::string, std::string> index;
+  for (const auto& item : files.items()) {
+    const std::filesystem::path file =
+        item.value().is_string() ? item.value().get<std::string>() : "";
+    if (file.empty() || file.is_absolute() || std::count(file.begin(), file.end(), "..") > 0) {
+      throw CheckpointError("it puts `" + item.key() + "` in " + item.value().dump() +
+                            ", which is no file within its folder");
+    }
+    index[item.key()] = file;
+  }
+  return index;
+}
+
+}  // namespace shardwise::detail

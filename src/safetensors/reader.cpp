@@ -1,0 +1,127 @@
+#include "safetensors/reader.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <bit>
+#include <cstring>
+
+#include "shardwise/errors.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+
+namespace fs = std::filesystem;
+
+static_assert(std::endian::native == std::endian::little, "the format is little-endian");
+
+class SafetensorsReader::File {
+ public:
+  explicit File(fs::path path)
+      : path_(std::move(path)),
+        descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+    if (descriptor_ < 0) fail(concat("cannot be opened: ", std::strerror(errno)));
+  }
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File() { close(descriptor_); }
+
+  void read(uint64_t offset, uint64_t bytes, void* to) const {
+    for (uint64_t done = 0; done < bytes;) {
+      const ssize_t count = pread(descriptor_, static_cast<char*>(to) + done, bytes - done,
+                                  static_cast<off_t>(offset + done));
+      if (count == 0) fail("ends early; it is truncated, or changed while it was read");
+      if (count < 0 && errno != EINTR) fail(concat("cannot be read: ", std::strerror(errno)));
+      if (count > 0) done += count;
+    }
+  }
+
+  std::map<std::string, StoredTensor> read_header() const {
+    uint64_t length = 0;
+    read(0, sizeof(length), &length);
+    if (std::memcmp(&length, "version ", sizeof(length)) == 0) {
+      fail("is a Git LFS pointer, not the weights; run `git lfs pull`");
+    }
+    if (length > kMaxHeaderBytes)
+      fail("is not a safetensors file: its header would be over 100 MB");
+    const uint64_t start = sizeof(length) + length;
+    if (start > size()) fail("is truncated within its header; download it again");
+    auto tensors = parse(sizeof(length), length,
+                         [&](std::string_view json) { return parse_header(json, size() - start); });
+    for (auto& entry : tensors) {
+      entry.second.begin += start;
+      entry.second.end += start;
+    }
+    return tensors;
+  }
+
+  std::map<std::string, std::string> read_index() const {
+    if (size() > kMaxHeaderBytes) fail("is over 100 MB, too large for an index");
+    return parse(0, size(), parse_index);
+  }
+
+  [[noreturn]] void fail(const std::string& problem) const {
+    throw CheckpointError(path_.string() + " " + problem);
+  }
+
+ private:
+  uint64_t size() const {
+    struct stat status{};
+    return fstat(descriptor_, &status) == 0 ? status.st_size : 0;
+  }
+
+  template <typename Parse>
+  std::invoke_result_t<Parse, std::string_view> parse(uint64_t offset, uint64_t bytes,
+                                                      Parse how) const {
+    std::string json(bytes, '\0');
+    read(offset, bytes, json.data());
+    try {
+      return how(json);
+    } catch (const CheckpointError& error) {
+      fail(concat("is damaged: ", error.what(), ". Download or write it again."));
+    }
+  }
+
+  fs::path path_;
+  int descriptor_;
+};
+
+SafetensorsReader::SafetensorsReader(const fs::path& path) {
+  std::error_code unreadable;  // opening reports it better
+  fs::path file = path;
+  if (fs::is_directory(path, unreadable)) {
+    file = path / "model.safetensors.index.json";
+    if (!fs::exists(file, unreadable)) file = path / "model.safetensors";
+  }
+  if (file.extension() == ".json") {
+    open_index(file);
+    return;
+  }
+  const auto opened = std::make_shared<const File>(file);
+  tensors_ = opened->read_header();
+  for (const auto& entry : tensors_) files_[entry.first] = opened;
+}
+
+void SafetensorsReader::open_index(const fs::path& path) {
+  std::map<std::string, std::vector<std::string>> by_file;
+  for (const auto& [tensor, file] : File(path).read_index()) by_file[file].push_back(tensor);
+  for (const auto& [name, tensors] : by_file) {
+    // Beside the index as it was named: in the hub's cache each file is a link into another folder.
+    const auto file = std::make_shared<const File>(path.parent_path() / name);
+    auto header = file->read_header();
+    for (const std::string& tensor : tensors) {
+      if (!header.contains(tensor))
+        file->fail("lacks `" + tensor + "`, which the index puts there");
+      tensors_.insert(header.extract(tensor));
+      files_[tensor] = file;
+    }
+  }
+}
+
+void SafetensorsReader::read(const std::string& name, uint64_t offset, uint64_t bytes,
+                             void* to) const {
+  files_.at(name)->read(tensors_.at(name).begin + offset, bytes, to);
+}
+
+}  // namespace shardwise::detail
