@@ -1,2 +1,5 @@
 shardwise_add_program(bench_all_reduce all_reduce.cpp)
 target_include_directories(bench_all_reduce PRIVATE ../src)
+
+shardwise_add_program(bench_model_memory model_memory.cpp)
+target_link_libraries(bench_model_memory PRIVATE example_model)

@@ -19,6 +19,10 @@ dependencies:
   - cli11
   - openmpi
   - python
+  - transformers
+  - tokenizers
+  - huggingface_hub
+  - safetensors
   - ruff
   - mypy
   - shellcheck

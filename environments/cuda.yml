@@ -21,3 +21,6 @@ dependencies:
   - gmock
   - nlohmann_json
   - cli11
+  - python
+  - tokenizers
+  - huggingface_hub

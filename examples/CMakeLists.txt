@@ -1,4 +1,18 @@
-shardwise_add_program(demo demo/corpus.cpp demo/main.cpp demo/transformer.cpp)
+add_library(example_model STATIC
+  language_model/block.cpp
+  language_model/config.cpp
+  language_model/model.cpp
+  language_model/weights.cpp)
+target_include_directories(example_model PUBLIC language_model)
+target_link_libraries(example_model PUBLIC shardwise::shardwise nlohmann_json::nlohmann_json)
+shardwise_use_pch(example_model)
+
+shardwise_add_program(language_model language_model/main.cpp)
+target_link_libraries(language_model PRIVATE example_model)
+
+shardwise_add_program(demo demo/corpus.cpp demo/main.cpp)
+target_link_libraries(demo PRIVATE example_model)
 target_compile_definitions(demo PRIVATE SHARDWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
 shardwise_add_program(contrastive contrastive.cpp)
 shardwise_add_program(tiles tiles.cpp)

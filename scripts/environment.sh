@@ -64,8 +64,8 @@ enter_environment() {
   if [[ $1 == cuda ]]; then
     export CC=$prefix/bin/gcc CXX=$prefix/bin/g++ CUDACXX=$prefix/bin/nvcc CUDA_HOME=$prefix
     export LDFLAGS="-L$prefix/lib -Wl,-rpath,$prefix/lib -Wl,-rpath-link,$prefix/lib"
-    # Shardwise has no kernels of its own, but LibTorch's CMake files want an architecture.
-    export TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0}
+    # LibTorch's CMake files find the architecture of a GPU that is there, and otherwise need one.
+    command -v nvidia-smi >/dev/null || export TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0}
   else
     export CC=$prefix/bin/clang CXX=$prefix/bin/clang++ LDFLAGS=-fuse-ld=lld
   fi

@@ -29,8 +29,8 @@ print(torch.utils.cmake_prefix_path)
 END
 )
 
-# Shardwise has no kernels of its own, so any architecture will do; naming one skips the detection.
-export TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0}
+# LibTorch's CMake files find the architecture of a GPU that is there, and otherwise need one.
+[[ $device == cuda ]] || export TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0}
 cmake -S . -B $build -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O1 -DNDEBUG" \
   -DCMAKE_PREFIX_PATH="$PWD/.gpu-pack;$torch_cmake" -DSHARDWISE_TEST_DEVICE="$device"
 cmake --build $build --parallel "$(nproc)"
@@ -39,7 +39,8 @@ echo "Built in $SECONDS s."
 absent='^$'
 command -v mpirun >/dev/null || absent+='|^mpirun$'
 command -v ip >/dev/null || absent+='|^namespaces$'
-[[ $absent == '^$' ]] || echo "Left out, since this machine lacks mpirun or ip: ${absent#*|}"
+python3 -c 'import transformers' 2>/dev/null || absent+='|^python.models$'
+[[ $absent == '^$' ]] || echo "Left out for lack of mpirun, ip or transformers: ${absent#*|}"
 ctest --test-dir $build --output-on-failure --no-tests=error --parallel "$(nproc)" \
   --exclude-regex "$absent" "$@"
 echo "Passed on $device in $SECONDS s."

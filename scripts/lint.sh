@@ -7,11 +7,11 @@ build=$1
 files() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 
 if [[ ${2:-} == --fix ]]; then
-  files '*.h' '*.cpp' | xargs -0 clang-format -i
+  files '*.h' '*.cpp' '*.cu' | xargs -0 clang-format -i
   ruff format --quiet
 fi
 
-files '*.h' '*.cpp' | xargs -0 clang-format --dry-run --Werror
+files '*.h' '*.cpp' '*.cu' | xargs -0 clang-format --dry-run --Werror
 files run .ci/run '*.sh' | xargs -0 shellcheck --external-sources
 ruff format --check --quiet
 ruff check --quiet

@@ -15,8 +15,11 @@ endfunction()
 
 # Every rank of a real job runs these together.
 add_test_program(rank_tests
+  layers/dropout_test.cpp
+  layers/embedding_test.cpp
   layers/linear_test.cpp
   layers/model_state_test.cpp
+  layers/parallelize_test.cpp
   layers/shared_weights_test.cpp
   layers/sync_batch_norm_test.cpp
   parallel/async_test.cpp
@@ -26,12 +29,16 @@ add_test_program(rank_tests
   parallel/manager_test.cpp
   parallel/mismatch_test.cpp
   parallel/primitives_test.cpp
+  parallel/vocabulary_test.cpp
+  support/process.cpp
   support/ranks.cpp
   support/tensors.cpp
   training/adamw_test.cpp
   training/clip_test.cpp
   training/gradients_test.cpp
   training/layouts_test.cpp
+  training/recompute_test.cpp
+  training/safetensors_test.cpp
   training/sampler_test.cpp)
 if(with_nccl)
   target_sources(rank_tests PRIVATE parallel/cuda_test.cpp)

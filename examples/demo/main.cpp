@@ -8,7 +8,7 @@
 #include <cstdio>
 
 #include "corpus.h"
-#include "transformer.h"
+#include "model.h"
 
 namespace sw = shardwise;
 namespace fs = std::filesystem;
@@ -21,11 +21,22 @@ struct Settings {
   int64_t steps = 300;
   int64_t batch = 12;
   std::string prompt = "The ";
-  TransformerShape shape;
 };
 
+/// A small GPT-2 over bytes.
+const lm::Config kShape = {.vocabulary = 256,
+                           .context = 64,
+                           .blocks = 2,
+                           .width = 128,
+                           .hidden = 512,
+                           .heads = 4,
+                           .key_value_heads = 4,
+                           .head_width = 32,
+                           .activation = "gelu",
+                           .tied = false};
+
 struct Training {
-  Transformer model{nullptr};
+  lm::Model model{nullptr};
   std::vector<double> losses;
   double step_milliseconds = 0;
   int64_t parameter_bytes = 0;
@@ -39,7 +50,10 @@ Training train(const Settings& settings, const Corpus& corpus,
                const sw::ProcessGroupManager& groups) {
   torch::manual_seed(0);
   Training run;
-  run.model = Transformer(settings.shape, groups.tensor());
+  run.model = lm::Model(kShape, groups);
+  for (const auto& table : {run.model->tokens->weight, run.model->positions->weight}) {
+    table.detach().mul_(0.1);  // the stock scale of 1 would drown the blocks' outputs
+  }
   run.model->to(groups.device());
   sw::sync_parameters(run.model, groups);
   for (const auto& parameter : sw::parameters(run.model)) {
@@ -49,14 +63,8 @@ Training train(const Settings& settings, const Corpus& corpus,
 
   const auto start = std::chrono::steady_clock::now();
   for (int64_t step = 0; step < settings.steps; ++step) {
-    const auto whole_batch = corpus.batch(step, settings.batch);
-    const auto batch = sw::split_to(whole_batch, 0, groups.data()).to(groups.device());
     optimizer.zero_grad();
-    const auto logits = run.model(batch.slice(1, 0, -1));
-    const auto targets = batch.slice(1, 1).flatten();
-    const auto sum =
-        torch::cross_entropy_loss(logits.flatten(0, 1), targets, {}, at::Reduction::Sum);
-    const auto loss = sw::mean(sum, targets.numel(), groups.data());
+    const auto loss = run.model->loss(corpus.batch(step, settings.batch));
     loss.backward();
     sw::sync_gradients(run.model, groups);
     optimizer.step();
@@ -71,19 +79,13 @@ Training train(const Settings& settings, const Corpus& corpus,
   return run;
 }
 
-/// All ranks have the same logits and seed, so they draw the same bytes.
-std::string generate(Transformer& model, const Settings& settings, torch::Device device) {
-  const torch::NoGradGuard no_grad;
+std::string generate(lm::Model& model, const Settings& settings) {
   torch::manual_seed(1);
-  std::vector<int64_t> bytes;
-  for (const unsigned char byte : settings.prompt) bytes.push_back(byte);
-  if (bytes.empty()) bytes.push_back('\n');
+  std::vector<int64_t> prompt = {'\n'};
+  for (const unsigned char byte : settings.prompt) prompt.push_back(byte);
+  prompt.erase(prompt.begin(), prompt.end() - std::min(std::ssize(prompt), kShape.context));
   std::string text = settings.prompt;
-  for (int i = 0; i < 240; ++i) {
-    const auto recent = torch::tensor(bytes).slice(0, -settings.shape.context).to(device);
-    const auto logits = model(recent.unsqueeze(0))[0][-1].cpu();
-    const auto byte = torch::softmax(logits / 0.6, 0).multinomial(1).item<int64_t>();
-    bytes.push_back(byte);
+  for (const int64_t byte : model->generate(prompt, 240, /*top_k=*/20, /*temperature=*/0.6)) {
     text +=
         (byte < ' ' && byte != '\n' && byte != '\t') || byte == 127 ? '?' : static_cast<char>(byte);
   }
@@ -107,7 +109,7 @@ void report(const Training& split, const Training& single, const torch::Tensor& 
 }
 
 void run_demo(const Settings& settings) {
-  const Corpus corpus(settings.text, settings.shape.context + 1);
+  const Corpus corpus(settings.text, kShape.context + 1);
   const sw::ProcessGroupManager groups(sw::Layout::from_file(settings.layout));
   const bool first = groups.world().rank() == 0;
   if (first) {
@@ -118,7 +120,7 @@ void run_demo(const Settings& settings) {
     std::printf("Transport: %s\n", busiest.backend().c_str());
   }
   Training split = train(settings, corpus, groups);
-  const std::string sample = generate(split.model, settings, groups.device());
+  const std::string sample = generate(split.model, settings);
   const auto bytes = sw::all_gather(torch::tensor({split.parameter_bytes}), 0, groups.world());
   if (!first) return;
 

@@ -1,4 +1,5 @@
 #include "support/ranks.h"
+#include "support/warnings.h"
 
 namespace {
 
@@ -100,20 +101,12 @@ TEST(SharedOverAxes, OnlyTheAxesThatWereNamedAreSummed) {
   EXPECT_EQ(gradient_over({"h", "both", "w"}), along_h * side);
 }
 
-class Warnings : public c10::WarningHandler {
- public:
-  void process(const c10::Warning& warning) override { text += warning.msg() + "\n"; }
-  std::string text;
-};
-
 using SharedWithPeers = OnEachGroup;
 WITH_PEERS(SharedWithPeers);
 
 TEST_P(SharedWithPeers, ModulesThatMixPositionsGetAWarning) {
-  const c10::WarningUtils::WarnAlways always;
   const auto warning_for = [&](auto module) {
     Warnings warnings;
-    const c10::WarningUtils::WarningHandlerGuard guard(&warnings);
     sw::SharedWeights<nn::Sequential>{nn::Sequential(module), group};
     return warnings.text;
   };

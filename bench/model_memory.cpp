@@ -1,0 +1,75 @@
+// Measures what a rank holds of a published model, beside what one process holds, and prints the
+// largest figures of any rank as JSON.
+//
+//   shardwise run -n 4 -- bench_model_memory FOLDER
+
+#include <malloc.h>
+
+#include <cstdio>
+#include <fstream>
+
+#include "model.h"
+
+namespace sw = shardwise;
+
+namespace {
+
+/// A figure from /proc/self/status, in bytes.
+int64_t status_bytes(const std::string& key) {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(key + ":")) return std::stoll(line.substr(key.size() + 1)) * 1024;
+  }
+  throw std::runtime_error("the kernel reports no " + key);
+}
+
+int64_t allocated_bytes() {
+  const auto heap = mallinfo2();
+  return static_cast<int64_t>(heap.uordblks + heap.hblkhd);
+}
+
+int64_t parameter_bytes(const lm::Model& model) {
+  int64_t bytes = 0;
+  for (const auto& parameter : sw::parameters(model))
+    bytes += parameter.numel() * parameter.element_size();
+  return bytes;
+}
+
+/// What is still allocated after the first block's forward pass on 2 x 256 tokens, with its input.
+int64_t activation_bytes(const lm::Model& model) {
+  const auto block = model->blocks->ptr<lm::BlockImpl>(0);
+  const int64_t length =
+      sw::Partition::even(256, model->sequence.size()).size(model->sequence.rank());
+  const auto pass = [&] {
+    return block->forward(torch::randn({2, length, model->config.width}, torch::requires_grad()),
+                          {});
+  };
+  pass();  // so that the math library's lasting buffers are not counted
+  const int64_t before = allocated_bytes();
+  const auto output = pass();
+  return allocated_bytes() - before - output.numel() * output.element_size();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  if (argc != 2) throw std::runtime_error("give a model's folder");
+  const sw::ProcessGroupManager groups(sw::Layout{.tensor = sw::Layout::kAuto, .device = "cpu"});
+  const int64_t resident = status_bytes("VmRSS");
+  const lm::Model split = lm::load_model(argv[1], groups, {.sequence_parallel = true});
+  const int64_t loading = status_bytes("VmHWM") - resident;
+  const auto most =
+      sw::all_reduce(torch::tensor({parameter_bytes(split), loading, activation_bytes(split)}),
+                     groups.world(), sw::ReduceOp::Max);
+  if (groups.world().rank() != 0) return 0;
+
+  const lm::Model whole = lm::load_model(argv[1], sw::ProcessGroupManager::alone());
+  std::printf(R"({"parameters": [%ld, %ld], "loading": [%ld, %ld], "activations": [%ld, %ld]})"
+              "\n",
+              most[0].item<int64_t>(), parameter_bytes(whole), most[1].item<int64_t>(),
+              parameter_bytes(whole), most[2].item<int64_t>(), activation_bytes(whole));
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "bench: %s\n", error.what());
+  return 1;
+}

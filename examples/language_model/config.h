@@ -1,0 +1,45 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace lm {
+
+enum class Family { Gpt2, Llama };
+
+/// Llama 3's stretching of long wavelengths.
+struct RopeScaling {
+  double factor;
+  double low_frequency_factor;
+  double high_frequency_factor;
+  double original_context;
+};
+
+/// A decoder's shape. GPT-2 has learned positions, LayerNorm and a plain MLP; Llama has rotary
+/// positions, RMSNorm and a gated MLP.
+struct Config {
+  Family family = Family::Gpt2;
+  int64_t vocabulary = 0;
+  int64_t context = 0;
+  int64_t blocks = 0;
+  int64_t width = 0;
+  int64_t hidden = 0;
+  int64_t heads = 0;
+  int64_t key_value_heads = 0;
+  int64_t head_width = 0;
+  std::string activation = "gelu_new";
+  double norm_epsilon = 1e-5;
+  bool tied = true;
+  bool attention_bias = true;
+  bool mlp_bias = true;
+  bool scale_by_head_width = true;
+  bool scale_by_depth = false;
+  double rope_theta = 10000;
+  std::optional<RopeScaling> rope_scaling = {};
+
+  /// Reads a config.json of transformers 4 or 5. Throws, naming the key, on what it cannot run.
+  static Config from_file(const std::filesystem::path& path);
+};
+
+}  // namespace lm

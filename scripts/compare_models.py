@@ -1,0 +1,138 @@
+"""Compares the example's GPT-2 and Llama with transformers in float32, and fails on a miss."""
+
+import argparse
+import itertools
+import json
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from language_model import DEFAULT_LAYOUT, load_tokenizer, model_folder, run_tasks
+
+MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+TOLERANCE = 1e-3
+NEW_TOKENS = 32
+STEPS = 5
+LEARNING_RATE = 1e-4
+WINDOW = 23  # no rank count but 1 divides it
+BATCH = 2
+MEMORY_LIMITS = {"parameters": 0.28, "loading": 0.5, "activations": 0.30}
+
+PROMPT = "The lighthouse keeper climbed the stairs, and"
+TEXT = """A river does not hurry, yet it reaches the sea. In spring it carries the snow of the high
+valleys past the mills and under seven bridges, and the farmers open their gates to let it into the
+fields. In summer it is so low that children walk across on the stones. The ferryman then mends his
+boat, counts his 42 ropes, and tells anyone who will listen about the great flood of his youth."""
+
+
+@dataclass
+class Answers:
+    logits: torch.Tensor
+    tokens: list[int]
+    score: float
+    losses: list[float]
+
+
+def reference(folder: Path, ids: dict[str, list[int]]) -> Answers:
+    # In eval mode throughout: the comparison is without dropout.
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    text = torch.tensor(ids["text"])
+
+    def loss_of(rows: torch.Tensor, reduction: str) -> torch.Tensor:
+        logits = model(rows[:, :-1]).logits.flatten(0, 1)
+        return torch.nn.functional.cross_entropy(logits, rows[:, 1:].flatten(), reduction=reduction)
+
+    with torch.no_grad():
+        logits = model(text[None, :WINDOW]).logits[0]
+        starts = range(0, len(text) - 1, WINDOW)
+        score = sum(loss_of(text[None, at : at + WINDOW + 1], "sum").item() for at in starts)
+        tokens = list(ids["prompt"])
+        for _ in range(NEW_TOKENS):
+            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+
+    windows = text.unfold(0, WINDOW + 1, WINDOW)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
+    losses = []
+    for step in range(STEPS):
+        loss = loss_of(windows[(torch.arange(BATCH) + step * BATCH) % len(windows)], "mean")
+        torch.autograd.backward(loss)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return Answers(logits, tokens[-NEW_TOKENS:], score / (len(text) - 1), losses)
+
+
+def ours(
+    folder: Path, ids: dict[str, list[int]], ranks: int, layout: Path, flags: list[str]
+) -> Answers:
+    with tempfile.TemporaryDirectory() as scratch:
+        logits = Path(scratch, "logits.pt")
+        options = [*flags, f"--logits={logits}", f"--new-tokens={NEW_TOKENS}", f"--steps={STEPS}"]
+        options += [f"--window={WINDOW}", f"--batch={BATCH}", f"--learning-rate={LEARNING_RATE}"]
+        tasks = ["generate", "score", "finetune"]
+        tokens, score, losses = run_tasks(folder, tasks, ids, ranks, layout, options, quiet=True)
+        return Answers(torch.load(logits), tokens, score, losses)
+
+
+def compare(
+    folder: Path, ids: dict[str, list[int]], runs: Iterable[tuple[int, Path, list[str]]]
+) -> bool:
+    """Prints a line for each run of ranks, layout and flags. True if all are within the limits."""
+    expected = reference(folder, ids)
+    passed = True
+    for ranks, layout, flags in runs:
+        found = ours(folder, ids, ranks, layout, flags)
+        logits = (found.logits - expected.logits).abs().max().item()
+        same = sum(a == b for a, b in zip(found.tokens, expected.tokens, strict=True))
+        gaps = torch.tensor([found.score, *found.losses], dtype=torch.float64)
+        gaps -= torch.tensor([expected.score, *expected.losses], dtype=torch.float64)
+        loss = gaps.abs().max().item()
+        good = logits <= TOLERANCE and same == NEW_TOKENS and loss <= TOLERANCE
+        passed &= good
+        print(
+            f"  {ranks} ranks {' '.join(flags):32} logits {logits:.1e}  tokens {same}/{NEW_TOKENS}"
+            f"  loss {loss:.1e}  {'ok' if good else 'MISSED'}",
+            flush=True,
+        )
+    return passed
+
+
+def check_memory(folder: Path) -> bool:
+    command = ["shardwise", "run", "-n", "4", "--no-label", "--", "bench_model_memory", str(folder)]
+    figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    passed = True
+    for name, limit in MEMORY_LIMITS.items():
+        part, whole = figures[name]
+        good = 0 < part <= limit * whole
+        passed &= good
+        print(
+            f"  {name} at 4 ranks: {part / 1e6:.1f} of {whole / 1e6:.1f} MB, {part / whole:.1%}"
+            f" (limit {limit:.0%})  {'ok' if good else 'MISSED'}"
+        )
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run models", description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS, help="hub names or folders")
+    passed = True
+    for name in parser.parse_args().models:
+        print(f"{name}: largest differences from transformers", flush=True)
+        folder = model_folder(name)
+        tokenizer = load_tokenizer(folder)
+        ids = {"prompt": tokenizer.encode(PROMPT).ids, "text": tokenizer.encode(TEXT).ids}
+        ways: list[list[str]] = [[], ["--sequence-parallel"]]
+        passed &= compare(folder, ids, itertools.product([1, 2, 3, 4], [DEFAULT_LAYOUT], ways))
+        if name == MODELS[0]:
+            passed &= check_memory(folder)
+    raise SystemExit(0 if passed else "A limit was missed.")
+
+
+if __name__ == "__main__":
+    main()

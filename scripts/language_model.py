@@ -1,0 +1,114 @@
+"""Generates with, scores or fine-tunes a GPT-2 or Llama model from the hub or a folder.
+
+This script only downloads and tokenizes. Options that it does not know go to the C++ program;
+`./run exec language_model --help` lists those.
+"""
+
+import argparse
+import json
+import math
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+DEFAULT_LAYOUT = Path(__file__).resolve().parent.parent / "configs" / "tensor_all.yaml"
+MODEL_FILES = [
+    "config.json",
+    "tokenizer.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+]
+
+
+def model_folder(name: str) -> Path:
+    """The folder of that name, or else the hub's model."""
+    if Path(name).is_dir():
+        return Path(name)
+    return Path(snapshot_download(name, allow_patterns=MODEL_FILES))
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def run_tasks(
+    folder: Path,
+    tasks: Sequence[str],
+    ids: dict[str, list[int]],
+    ranks: int,
+    layout: Path = DEFAULT_LAYOUT,
+    options: Sequence[str] = (),
+    quiet: bool = False,
+) -> list[Any]:
+    """Runs the C++ program on `ranks` ranks, and returns each task's result."""
+    with tempfile.TemporaryDirectory() as scratch:
+        given, results = Path(scratch, "input.json"), Path(scratch, "output.json")
+        given.write_text(json.dumps(ids))
+        command = ["shardwise", "run", "-n", str(ranks), "--", "language_model"]
+        command += [str(folder.absolute()), *tasks, "--layout", str(layout)]
+        command += ["--input", str(given), "--output", str(results), *options]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL if quiet else None)
+        return list(json.loads(results.read_text()))
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(prog="./run lm", description=__doc__, allow_abbrev=False)
+    parser.add_argument("task", choices=["generate", "score", "finetune"])
+    parser.add_argument("model", help="a hub name, such as openai-community/gpt2, or a folder")
+    parser.add_argument("-n", "--ranks", type=int, default=2)
+    parser.add_argument("--layout", type=Path, default=DEFAULT_LAYOUT)
+    parser.add_argument("--prompt", help="what to go on from; after finetune too, if given")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file to score or to learn from")
+    arguments, options = parser.parse_known_args()
+    if arguments.task == "generate" and not arguments.prompt:
+        parser.error("generate needs --prompt")
+    if arguments.task != "generate" and not arguments.text:
+        parser.error(f"{arguments.task} needs --text")
+    return arguments, options
+
+
+def run(arguments: argparse.Namespace, options: list[str]) -> None:
+    text = arguments.text.read_text(encoding="utf-8-sig") if arguments.text else ""
+    folder = model_folder(arguments.model)
+    tokenizer = load_tokenizer(folder)
+    stops = json.loads((folder / "config.json").read_bytes()).get("eos_token_id")
+    ids = {
+        "prompt": tokenizer.encode(arguments.prompt or "").ids,
+        "text": tokenizer.encode(text).ids,
+        "stops": [stops] if isinstance(stops, int) else stops or [],
+    }
+    tasks = [arguments.task]
+    if arguments.prompt and arguments.task != "generate":
+        tasks.append("generate")
+    results = run_tasks(folder, tasks, ids, arguments.ranks, arguments.layout, options)
+    for task, result in zip(tasks, results, strict=True):
+        if task == "generate":
+            print(tokenizer.decode(ids["prompt"] + result))
+        elif task == "score":
+            print(
+                f"{len(ids['text'])} tokens, loss {result:.4f}, perplexity {math.exp(result):.2f}"
+            )
+
+
+def main() -> None:
+    arguments, options = parse_arguments()
+    try:
+        run(arguments, options)
+    except subprocess.CalledProcessError as error:
+        raise SystemExit(error.returncode) from None
+    except UnicodeDecodeError as error:
+        raise SystemExit(f"{arguments.text} is not UTF-8 ({error}); save it as that.") from None
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"{type(error).__name__}: {error}") from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+#include <ATen/autocast_mode.h>
+
+#include "support/ranks.h"
+
+namespace {
+
+namespace nn = torch::nn;
+
+class Autocast {
+ public:
+  explicit Autocast(bool enabled) {
+    at::autocast::set_autocast_dtype(device_, at::kBFloat16);
+    at::autocast::set_autocast_enabled(device_, enabled);
+  }
+  ~Autocast() {
+    at::autocast::set_autocast_enabled(device_, false);
+    at::autocast::clear_cache();
+  }
+
+ private:
+  c10::DeviceType device_ = shared_groups().device().type();
+};
+
+/// Every layer that takes activations, sequence parallel or not.
+struct Block : nn::Module {
+  Block(const sw::Group& group, bool sequence_parallel)
+      : sequence(sequence_parallel ? group : sw::Group()), group(group) {
+    const auto dim = sequence_parallel ? std::optional<int64_t>(0) : std::nullopt;
+    torch::manual_seed(0);
+    table = register_module("table", sw::Embedding(nn::EmbeddingOptions(9, 8), group, dim));
+    norm = register_module(
+        "norm", sw::SharedWeights<nn::LayerNorm>(nn::LayerNorm(std::vector<int64_t>{8}), sequence));
+    up = register_module(
+        "up",
+        sw::ColumnParallelLinear(sw::ColumnParallelLinearOptions(8, 13).sequence_dim(dim), group));
+    down = register_module(
+        "down",
+        sw::RowParallelLinear(sw::RowParallelLinearOptions(13, 8).sequence_dim(dim), group));
+    head = register_module(
+        "head",
+        sw::ColumnParallelLinear(sw::ColumnParallelLinearOptions(8, 9).sequence_dim(dim), group));
+    to(doubles().device());
+  }
+  Tensor forward(const Tensor& ids) {
+    const Tensor x = down(torch::gelu(up(norm(table(ids)))));
+    dtype = x.scalar_type();
+    const Tensor logits =
+        head(drop(x, {{0, sw::Partition::even(ids.size(0), sequence.size()), sequence}}));
+    return sw::vocab_parallel_cross_entropy(logits, ids, 9, group);
+  }
+
+  sw::Group sequence, group;
+  sw::Embedding table{nullptr};
+  sw::SharedWeights<nn::LayerNorm> norm{nullptr};
+  sw::ColumnParallelLinear up{nullptr}, head{nullptr};
+  sw::RowParallelLinear down{nullptr};
+  sw::Dropout drop{0.25};
+  at::ScalarType dtype = at::kByte;
+};
+
+class Recompute : public OnEachGroup {
+ protected:
+  enum class Precision { Float, Autocast, Weights };
+
+  /// The loss, every gradient, and the next random number.
+  static Tensor outcome(Block& model, Precision precision, bool recompute) {
+    if (precision == Precision::Weights) model.to(at::kBFloat16);
+    model.zero_grad();
+    torch::manual_seed(1);
+    const Tensor ids = values({8, 0, 3, 3, 5}).to(torch::kLong);
+    Tensor loss;
+    {
+      const Autocast autocast(precision == Precision::Autocast);
+      loss = recompute ? sw::recompute(model, ids) : model.forward(ids);
+    }
+    torch::rand({1});
+    loss.backward();
+    EXPECT_EQ(model.dtype, precision == Precision::Float ? at::kFloat : at::kBFloat16);
+    std::vector<Tensor> all = {loss.detach().cpu().view({1}), torch::rand({1})};
+    for (const auto& item : sw::full_gradients(model, shared_groups()))
+      all.push_back(item->cpu().flatten());
+    return torch::cat(all);
+  }
+};
+ON_EACH(Recompute);
+
+TEST_P(Recompute, GivesTheSameBitsInEveryPrecision) {
+  Block twin(sw::Group(), false);
+  const Tensor exact = outcome(twin, Precision::Float, false);
+  for (const bool sequence_parallel : {false, true}) {
+    for (const auto precision : {Precision::Float, Precision::Autocast, Precision::Weights}) {
+      Block model(group, sequence_parallel);
+      const Tensor plain = outcome(model, precision, false);
+      EXPECT_SAME(outcome(model, precision, true), plain);
+      EXPECT_CLOSE(plain, exact, precision == Precision::Float ? 1e-6 : 0.02);
+    }
+  }
+}
+
+TEST(RecomputeAlone, TakesFunctionsWithSeveralInputsAndOutputsAndKeepsNoActivation) {
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> activation;
+  const auto function = [&](const Tensor& a, double scale, const std::vector<Tensor>& more) {
+    const Tensor hidden = torch::dropout(a * scale, 0.5, true);
+    activation = hidden.storage().getWeakStorageImpl();
+    return std::tuple(hidden.sin() * more[0], 7, more[0].argmax());
+  };
+  std::vector<Tensor> gradients;
+  for (const bool recompute : {false, true}) {
+    torch::manual_seed(0);
+    const Tensor a = random_tensor({20}, 1).requires_grad_();
+    const auto [y, seven, index] = recompute ? sw::recompute(function, a, 2.0, std::vector{a.cos()})
+                                             : function(a, 2.0, {a.cos()});
+    EXPECT_EQ(activation->expired(), recompute);
+    EXPECT_EQ(seven, 7);
+    EXPECT_SAME(index, a.cos().argmax());
+    y.sum().backward();
+    gradients.push_back(a.grad());
+  }
+  EXPECT_CLOSE(gradients[0], gradients[1]);
+
+  const auto in_place = [](const Tensor& input) { return input.mul_(2).sin(); };
+  EXPECT_THAT(error_of<sw::Error>([&] { sw::recompute(in_place, values({1})); }),
+              Mentions("in place"));
+
+  const Tensor x = torch::ones({2}, torch::requires_grad());
+  const Tensor y = sw::recompute(nn::Sequential(nn::Linear(2, 2)), x).sum();
+  EXPECT_THAT(error_of<sw::Error>([&] { torch::autograd::grad({y}, {x}); }),
+              Mentions("backward()"));
+}
+
+TEST_P(Recompute, ASequenceParallelColumnKeepsOnlyItsShard) {
+  sw::ColumnParallelLinear column(sw::ColumnParallelLinearOptions(3, 5).sequence_dim(0), group);
+  const Tensor x = torch::ones({2, 3}, torch::requires_grad());
+  const Tensor y = column(x).relu_();
+  // If the gathered input were kept, the shard itself would not be.
+  x.detach().zero_();
+  EXPECT_THAT(error_of<c10::Error>([&] { y.sum().backward(); }), Mentions("inplace", "[2, 3]"));
+}
+
+}  // namespace

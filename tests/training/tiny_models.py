@@ -1,0 +1,129 @@
+"""The language-model example against transformers, on tiny models that need no download."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "scripts"))
+from compare_models import compare  # noqa: E402
+from language_model import run_tasks  # noqa: E402
+
+IDS = {"prompt": [5, 0, 100, 7, 31], "text": [(7 * i * i + 3 * i) % 101 for i in range(80)]}
+SEQUENCE = ["--sequence-parallel"]
+LLAMA = dict(
+    vocab_size=101,
+    hidden_size=24,
+    intermediate_size=19,
+    num_hidden_layers=2,
+    num_attention_heads=6,
+    num_key_value_heads=3,
+    max_position_embeddings=64,
+)
+
+
+class TinyModels(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.tensor = self.layout("tensor: auto")
+        self.mixed = self.layout("tensor: 2")
+
+    def layout(self, sizes):
+        path = self.folder / f"{sizes.split()[-1]}.yaml"
+        path.write_text(f"parallel: {{{sizes}, share_gpus: true}}")
+        return path
+
+    def save(self, config, **options):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for parameter in model.parameters():  # so that no bias is 0, and no scale 1
+            parameter.data += 0.2 * torch.randn_like(parameter)
+        model.save_pretrained(self.folder, **options)
+
+    def edit_config(self, **changes):
+        path = self.folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    def save_gpt2(self):
+        self.save(
+            transformers.GPT2Config(
+                vocab_size=101,
+                n_positions=64,
+                n_embd=20,
+                n_layer=2,
+                n_head=5,
+                scale_attn_by_inverse_layer_idx=True,
+                bos_token_id=None,
+                eos_token_id=None,
+            )
+        )
+
+    def test_gpt2(self):
+        self.save_gpt2()
+        runs = [(1, self.tensor, []), (2, self.tensor, []), (3, self.tensor, SEQUENCE)]
+        runs.append((4, self.mixed, [*SEQUENCE, "--recompute"]))
+        self.assertTrue(compare(self.folder, IDS, runs))
+
+    def test_tied_llama_in_several_files(self):
+        self.save(transformers.LlamaConfig(**LLAMA, tie_word_embeddings=True), max_shard_size="9KB")
+        self.assertTrue((self.folder / "model.safetensors.index.json").exists())
+        runs = [(1, self.tensor, []), (2, self.tensor, SEQUENCE), (4, self.tensor, SEQUENCE)]
+        self.assertTrue(compare(self.folder, IDS, runs))
+
+    def test_llama3_with_biases_and_an_older_config(self):
+        self.save(
+            transformers.LlamaConfig(**LLAMA, head_dim=16, attention_bias=True, mlp_bias=True)
+        )
+        scaling = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+        scaling["original_max_position_embeddings"] = 32
+        self.edit_config(rope_parameters=None, rope_theta=500, rope_scaling=scaling)
+        self.assertTrue(compare(self.folder, IDS, [(4, self.tensor, [])]))
+
+    def test_dropout_is_the_same_on_every_layout(self):
+        self.save_gpt2()
+
+        def losses(ranks, layout, *flags):
+            options = ["--batch=3", "--window=9", "--learning-rate=0.01", *flags]
+            return torch.tensor(
+                run_tasks(self.folder, ["finetune"], IDS, ranks, layout, options)[0]
+            )
+
+        alone = losses(1, self.tensor, "--dropout=0.3")
+        split = losses(4, self.mixed, "--dropout=0.3", "--recompute", *SEQUENCE)
+        torch.testing.assert_close(split, alone, rtol=0, atol=1e-4)
+        plain = losses(1, self.tensor)
+        self.assertGreater((plain - alone).abs().max(), 0.01)
+        torch.testing.assert_close(losses(2, self.tensor, "--bfloat16"), plain, rtol=0, atol=0.05)
+
+    def test_the_script_takes_text_and_names_what_it_cannot_run(self):
+        self.save(transformers.LlamaConfig(**LLAMA, eos_token_id=None))
+        words = tokenizers.models.WordLevel({f"w{i}": i for i in range(101)}, unk_token="w0")
+        tokenizer = tokenizers.Tokenizer(words)
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        tokenizer.save(str(self.folder / "tokenizer.json"))
+        text = self.folder / "my text.txt"
+        text.write_text("w1 w2 w3\r\nw4", encoding="utf-8-sig")
+
+        def script(task, *options):
+            command = [sys.executable, ROOT / "scripts/language_model.py", task, self.folder]
+            command += ["--layout", self.tensor, *options]
+            return subprocess.run(command, capture_output=True, text=True)
+
+        words = script("generate", "--prompt", "w5 $(x) w7", "--new-tokens", "70").stdout.split()
+        self.assertEqual((words[:3], len(words)), (["w5", "w0", "w7"], 73))  # past the context
+        self.assertIn("4 tokens, loss", script("score", "--text", text).stdout)
+        self.edit_config(rope_parameters={"rope_type": "yarn"})
+        refused = script("score", "--text", text)
+        self.assertEqual(refused.returncode, 1)
+        self.assertIn("the rope type `yarn` is not supported", refused.stderr)
+
+
+if __name__ == "__main__":
+    unittest.main()
