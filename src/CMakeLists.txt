@@ -17,6 +17,7 @@ add_library(shardwise_core OBJECT
   transport/shm/algorithms.cpp
   transport/shm/kernels.cpp
   transport/shm/mailboxes.cpp
+  transport/shm/outbox_writer.cpp
   transport/shm/region.cpp
   transport/shm/segment.cpp)
 target_include_directories(shardwise_core PRIVATE . ../include)

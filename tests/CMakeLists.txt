@@ -69,6 +69,7 @@ add_test_program(job_tests
   tools/cores_test.cpp
   training/programs_test.cpp
   transport/failure_test.cpp
+  transport/outbox_writer_test.cpp
   transport/segment_test.cpp
   transport/shared_memory_test.cpp)
 target_link_libraries(job_tests PRIVATE GTest::gtest_main)

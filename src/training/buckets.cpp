@@ -146,6 +146,7 @@ void Bucket::unpack(const Parameters& parameters, const std::vector<Gradient>& a
 void average_now(const Parameters& parameters, const std::vector<Gradient>& agreed,
                  const Group& data) {
   std::vector<bool> dense;
+  dense.reserve(agreed.size());
   for (const Gradient gradient : agreed) dense.push_back(gradient == Gradient::Dense);
   for (Bucket& planned : Bucket::plan(parameters, dense, kPlainBucketBytes)) {
     Bucket bucket = std::move(planned);  // so that one flat tensor exists at a time

@@ -17,7 +17,7 @@ class Shared : public OnEachGroup {
  protected:
   /// The gradient after a pass over this rank's rows, of which there may be none.
   template <typename Module>
-  Tensor gradient_of(Module module) const {
+  Tensor gradient_of(Module&& module) const {
     module->forward(sw::split_to(values({{1, 2}, {3, 4}}), 0, group)).sum().backward();
     return module->parameters().at(0).grad();
   }
@@ -25,7 +25,7 @@ class Shared : public OnEachGroup {
 ON_EACH(Shared);
 
 TEST_P(Shared, GradientsAreSummedAsTheyArrive) {
-  const sw::SharedWeights<Scale> scale(Scale(), group);
+  sw::SharedWeights<Scale> scale(Scale(), group);
   EXPECT_SAME(gradient_of(scale), values({4, 6}));
   EXPECT_SAME(gradient_of(scale), values({8, 12}));
   EXPECT_THAT(scale->named_parameters().keys(), testing::ElementsAre("weight"));
@@ -107,7 +107,7 @@ WITH_PEERS(SharedWithPeers);
 TEST_P(SharedWithPeers, ModulesThatMixPositionsGetAWarning) {
   const auto warning_for = [&](auto module) {
     Warnings warnings;
-    sw::SharedWeights<nn::Sequential>{nn::Sequential(module), group};
+    const sw::SharedWeights<nn::Sequential> shared{nn::Sequential(module), group};
     return warnings.text;
   };
   EXPECT_THAT(warning_for(nn::BatchNorm2d(2)), Mentions("SyncBatchNorm"));

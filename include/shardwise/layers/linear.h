@@ -120,7 +120,6 @@ class LinearBase : public Sharded {
 template <typename Derived>
 class LinearModule : public torch::nn::Cloneable<Derived>, public LinearBase {
  public:
-  LinearModule(const LinearModule&) = default;
   /// A parent's `clone()` assigns to the children that its `reset()` made and tied.
   LinearModule& operator=(const LinearModule& other) {
     if (this == &other) return *this;
@@ -145,6 +144,7 @@ class LinearModule : public torch::nn::Cloneable<Derived>, public LinearBase {
 
  private:
   friend Derived;
+  LinearModule(const LinearModule&) = default;
   explicit LinearModule(detail::LinearForm form) : LinearBase(std::move(form)) { build(*this); }
 };
 

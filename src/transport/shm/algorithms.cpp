@@ -49,7 +49,7 @@ void ShmAlgorithms::all_reduce(Digest digest, Block in, std::byte* out, Kernel k
 void ShmAlgorithms::all_reduce_whole(Digest digest, Block in, std::byte* out, Kernel kernel) {
   const size_t step = boxes_.capacity();
   in_rounds(in.bytes(), step, [&](size_t offset) {
-    in.read(offset, step, boxes_.outbox());
+    writer_.write(in, offset, step, boxes_.outbox());
     boxes_.exchange(digest);
     combine(kernel, 0, in.data + offset, in.available(offset, step), out + offset);
   });
@@ -66,7 +66,8 @@ void ShmAlgorithms::all_reduce_sliced(Digest digest, Block in, std::byte* out, K
     const size_t unit = size * Mailboxes::kAlignment;
     const size_t slice = (in.available(offset, step) + unit - 1) / unit * Mailboxes::kAlignment;
     for (size_t rank = 0; rank < size; ++rank) {
-      if (rank != me) in.read(offset + rank * slice, slice, boxes_.outbox() + rank * slice);
+      if (rank != me)
+        writer_.write(in, offset + rank * slice, slice, boxes_.outbox() + rank * slice);
     }
     boxes_.exchange(digest);
     if (const size_t bytes = in.available(offset + me * slice, slice); bytes > 0) {
@@ -88,7 +89,7 @@ void ShmAlgorithms::reduce_scatter(Digest digest, std::span<const Block> parts, 
     for (int rank = 0; rank < boxes_.size(); ++rank) {
       // Kernels take flat sources, so a strided part of our own goes through the box as well.
       if (rank == me && mine.is_flat()) continue;
-      parts[rank].read(offset, step, boxes_.outbox() + rank * step);
+      writer_.write(parts[rank], offset, step, boxes_.outbox() + rank * step);
     }
     boxes_.exchange(digest);
     if (const size_t bytes = mine.available(offset, step); bytes > 0) {
@@ -102,7 +103,7 @@ void ShmAlgorithms::all_gather(Digest digest, Block in, std::span<const Block> p
   const int me = boxes_.rank();
   const size_t step = boxes_.capacity();
   in_rounds(longest(parts), step, [&](size_t offset) {
-    in.read(offset, step, boxes_.outbox());
+    writer_.write(in, offset, step, boxes_.outbox());
     boxes_.exchange(digest);
     for (int rank = 0; rank < boxes_.size(); ++rank) {
       if (rank != me) parts[rank].write(offset, step, boxes_.inbox(rank));
@@ -119,7 +120,7 @@ void ShmAlgorithms::all_to_all(Digest digest, std::span<const Block> sent,
   size_t total = longest(sent);  // of any rank, after the first round
   in_rounds(total, step, [&](size_t offset) {
     for (int rank = 0; rank < boxes_.size(); ++rank) {
-      sent[rank].read(offset, step, boxes_.outbox() + rank * step);
+      writer_.write(sent[rank], offset, step, boxes_.outbox() + rank * step);
     }
     total = boxes_.exchange(digest, total);
     for (int rank = 0; rank < boxes_.size(); ++rank) {

@@ -5,6 +5,7 @@
 #include "transport/shm/block.h"
 #include "transport/shm/kernels.h"
 #include "transport/shm/mailboxes.h"
+#include "transport/shm/outbox_writer.h"
 
 namespace shardwise::detail {
 
@@ -33,6 +34,7 @@ class ShmAlgorithms {
   size_t share() const;
 
   Mailboxes& boxes_;
+  OutboxWriter writer_;
   std::vector<const std::byte*> sources_;
 };
 
