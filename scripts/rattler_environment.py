@@ -12,7 +12,8 @@ async def create(environment_file: Path, prefix: Path) -> None:
     environment = yaml.safe_load(environment_file.read_bytes())
     records = await rattler.solve(
         environment["channels"],
-        environment["dependencies"],
+        # Read leniently, as conda does: given as text, `name=version=build` is refused.
+        [rattler.MatchSpec(spec, strict=False) for spec in environment["dependencies"]],
         # The overrides are CONDA_OVERRIDE_CUDA and its like, as conda reads them.
         virtual_packages=rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env()),
     )
