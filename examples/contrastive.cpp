@@ -39,6 +39,21 @@ struct TwoTowers : nn::Module {
   torch::Tensor log_temperature = register_parameter("log_temperature", torch::tensor(-1.0));
 };
 
+void check_gradients(const sw::ProcessGroupManager& groups) {
+  const auto make_model = [](const sw::ProcessGroupManager& over) {
+    auto model = std::make_shared<TwoTowers>();
+    model->to(over.device());
+    return model;
+  };
+  const auto compute_loss = [](TwoTowers& model, const sw::ProcessGroupManager& over) {
+    const auto pairs = sw::split_to(torch::randn({25, 32}).to(over.device()), 0, over.data());
+    return model.loss(pairs.slice(1, 0, 12), pairs.slice(1, 12), over.data());
+  };
+  const auto report = sw::verify(make_model, compute_loss, groups);
+  if (!report.ok()) throw std::runtime_error(report.str());
+  if (groups.world().rank() == 0) std::fputs(report.str().c_str(), stdout);
+}
+
 void train(const sw::ProcessGroupManager& groups) {
   torch::manual_seed(0);
   const auto hidden = torch::randn({502, 6});  // each pair is two views of one hidden vector
@@ -76,7 +91,9 @@ void train(const sw::ProcessGroupManager& groups) {
 
 int main(int argc, char** argv) try {
   if (argc != 2) throw std::runtime_error("give a layout file, such as configs/contrastive.yaml");
-  train(sw::ProcessGroupManager(sw::Layout::from_file(argv[1])));
+  const sw::ProcessGroupManager groups(sw::Layout::from_file(argv[1]));
+  check_gradients(groups);
+  train(groups);
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "contrastive: %s\n", error.what());

@@ -56,6 +56,32 @@ struct Denoiser : nn::Module, sw::Sharded {
   sw::SharedWeights<nn::Sequential> mlp{nullptr};
 };
 
+torch::Tensor loss_on_new_images(Denoiser& model, const sw::ProcessGroupManager& groups) {
+  constexpr int64_t kBatch = 6;
+  sw::Placement share = tiling(groups, kPatch);
+  share.push_back({0, sw::Partition::even(kBatch, groups.data().size()), groups.data()});
+  const auto mine = [&](const torch::Tensor& images) {
+    return sw::local_part(images.contiguous(at::MemoryFormat::ChannelsLast), share)
+        .to(groups.device());
+  };
+  const auto clean = torch::upsample_bilinear2d(torch::randn({kBatch, 3, 4, 4}),
+                                                {kRows * kPatch, kColumns * kPatch}, true);
+  const auto noisy = clean + 0.5 * torch::randn_like(clean);
+  const auto errors = (model.forward(mine(noisy)) - mine(clean)).square();
+  return sw::mean(errors.sum(), errors.numel(), groups.group("batch"));
+}
+
+void check_gradients(const sw::ProcessGroupManager& groups) {
+  const auto make_model = [](const sw::ProcessGroupManager& over) {
+    auto model = std::make_shared<Denoiser>(over);
+    model->to(over.device());
+    return model;
+  };
+  const auto report = sw::verify(make_model, loss_on_new_images, groups);
+  if (!report.ok()) throw std::runtime_error(report.str());
+  if (groups.world().rank() == 0) std::fputs(report.str().c_str(), stdout);
+}
+
 void train(const sw::ProcessGroupManager& groups) {
   torch::manual_seed(0);
   Denoiser model(groups);
@@ -64,20 +90,9 @@ void train(const sw::ProcessGroupManager& groups) {
   if (groups.world().rank() == 0) std::fputs(sw::summary(model, groups).c_str(), stdout);
   sw::AdamW optimizer(sw::parameters(model), torch::optim::AdamWOptions(5e-3));
 
-  constexpr int64_t kBatch = 6;
-  sw::Placement share = tiling(groups, kPatch);
-  share.push_back({0, sw::Partition::even(kBatch, groups.data().size()), groups.data()});
-  const auto mine = [&](const torch::Tensor& images) {
-    return sw::local_part(images.contiguous(at::MemoryFormat::ChannelsLast), share)
-        .to(groups.device());
-  };
   for (int step = 1; step <= 60; ++step) {
-    const auto clean = torch::upsample_bilinear2d(torch::randn({kBatch, 3, 4, 4}),
-                                                  {kRows * kPatch, kColumns * kPatch}, true);
-    const auto noisy = clean + 0.5 * torch::randn_like(clean);
     optimizer.zero_grad();
-    const auto errors = (model.forward(mine(noisy)) - mine(clean)).square();
-    const auto loss = sw::mean(errors.sum(), errors.numel(), groups.group("batch"));
+    const auto loss = loss_on_new_images(model, groups);
     loss.backward();
     sw::sync_gradients(model, groups);
     const double norm = sw::clip_grad_norm(model, groups, 1.0);
@@ -93,7 +108,9 @@ void train(const sw::ProcessGroupManager& groups) {
 
 int main(int argc, char** argv) try {
   if (argc != 2) throw std::runtime_error("give a layout file, such as configs/tiles.yaml");
-  train(sw::ProcessGroupManager(sw::Layout::from_file(argv[1])));
+  const sw::ProcessGroupManager groups(sw::Layout::from_file(argv[1]));
+  check_gradients(groups);
+  train(groups);
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "tiles: %s\n", error.what());

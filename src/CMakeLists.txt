@@ -11,6 +11,7 @@ add_library(shardwise_core OBJECT
   safetensors/header.cpp
   safetensors/reader.cpp
   transport/board.cpp
+  transport/call_log.cpp
   transport/courier.cpp
   transport/health.cpp
   transport/network.cpp
@@ -47,6 +48,7 @@ add_library(shardwise SHARED
   layers/embedding.cpp
   layers/gathered_linear.cpp
   layers/gradient_sum.cpp
+  layers/labels.cpp
   layers/linear.cpp
   layers/linear_form.cpp
   layers/model_state.cpp
@@ -68,6 +70,7 @@ add_library(shardwise SHARED
   parallel/partition.cpp
   parallel/primitives.cpp
   parallel/process_group_manager.cpp
+  parallel/random_state.cpp
   parallel/reducible.cpp
   parallel/sparse_sum.cpp
   parallel/task.cpp
@@ -76,15 +79,18 @@ add_library(shardwise SHARED
   training/adamw.cpp
   training/buckets.cpp
   training/clip_grad_norm.cpp
+  training/diagnosis.cpp
   training/distributed_data_parallel.cpp
   training/load_safetensors.cpp
   training/recompute.cpp
   training/sampler.cpp
   training/slice_reader.cpp
   training/sync_gradients.cpp
+  training/verify.cpp
   transport/c10d/c10d_transport.cpp
   transport/c10d/gloo_backend.cpp
   transport/c10d/gloo_link.cpp
+  transport/call_report.cpp
   transport/local_transports.cpp
   transport/roll_call.cpp
   transport/shm/shm_transport.cpp)

@@ -23,7 +23,9 @@ add_test_program(rank_tests
   layers/shared_weights_test.cpp
   layers/sync_batch_norm_test.cpp
   parallel/async_test.cpp
+  parallel/callers_test.cpp
   parallel/collectives_test.cpp
+  parallel/counters_test.cpp
   parallel/dtypes_test.cpp
   parallel/losses_test.cpp
   parallel/manager_test.cpp
@@ -39,7 +41,8 @@ add_test_program(rank_tests
   training/layouts_test.cpp
   training/recompute_test.cpp
   training/safetensors_test.cpp
-  training/sampler_test.cpp)
+  training/sampler_test.cpp
+  training/verify_test.cpp)
 if(with_nccl)
   target_sources(rank_tests PRIVATE parallel/cuda_test.cpp)
 endif()
@@ -71,11 +74,13 @@ add_test_program(job_tests
   transport/failure_test.cpp
   transport/outbox_writer_test.cpp
   transport/segment_test.cpp
-  transport/shared_memory_test.cpp)
+  transport/shared_memory_test.cpp
+  transport/stress_test.cpp)
 target_link_libraries(job_tests PRIVATE GTest::gtest_main)
 
 add_test_program(scenarios scenarios/failing.cpp scenarios/healthy.cpp scenarios/main.cpp
-  scenarios/training.cpp)
+  scenarios/stress.cpp scenarios/training.cpp)
 target_precompile_headers(scenarios REUSE_FROM test_pch)
 
+include(sanitized.cmake)
 include(suites.cmake)

@@ -35,6 +35,7 @@ macro(leave_out filter reason)
 endmacro()
 
 add_job_test(failures "*/Failures.*")
+add_job_test(stress "Stress.*")
 add_job_test(python.ddp "PyTorch.*")
 if(SHARDWISE_BUILD_EXAMPLES)
   add_job_test(examples "Demo.*:Examples.*")
@@ -60,3 +61,4 @@ get_directory_property(all_tests TESTS)
 set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT
   RES_OPTIONS=attempts:0 SHARDWISE_TEST_DEVICE=${SHARDWISE_TEST_DEVICE})
 set_property(TEST ${all_tests} PROPERTY TIMEOUT 600)
+set_property(TEST stress PROPERTY TIMEOUT 3600)  # its full form

@@ -119,6 +119,16 @@ void run_demo(const Settings& settings) {
     const sw::Group& busiest = groups.tensor().size() > 1 ? groups.tensor() : groups.world();
     std::printf("Transport: %s\n", busiest.backend().c_str());
   }
+  const auto check = sw::verify(
+      [](const sw::ProcessGroupManager& over) {
+        lm::Model model(kShape, over);
+        model->to(over.device());
+        return model;
+      },
+      [&](lm::Model& model, const auto&) { return model->loss(corpus.batch(0, settings.batch)); },
+      groups);
+  if (!check.ok()) throw std::runtime_error(check.str());
+  if (first) std::fputs(check.str().c_str(), stdout);
   Training split = train(settings, corpus, groups);
   const std::string sample = generate(split.model, settings);
   const auto bytes = sw::all_gather(torch::tensor({split.parameter_bytes}), 0, groups.world());

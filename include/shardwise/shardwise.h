@@ -26,3 +26,4 @@
 #include "shardwise/training/recompute.h"
 #include "shardwise/training/safetensors.h"
 #include "shardwise/training/sampler.h"
+#include "shardwise/training/verify.h"

@@ -151,6 +151,7 @@ Rendezvous::Rendezvous(const StorePtr& store, const Arrival& arrival) : arrival_
   job_->store = meeting->keys;
   job_->board = meeting->board;
   job_->health = std::make_shared<Health>(arrival.timeout_seconds, meeting->board);
+  job_->calls = std::make_shared<CallLog>(meeting->board, arrival.rank);
 }
 
 void Rendezvous::publish(const std::string& key, const std::string& value) {
@@ -160,9 +161,9 @@ void Rendezvous::publish(const std::string& key, const std::string& value) {
 std::string Rendezvous::fetch(const std::string& key, int from) {
   const auto value = std::make_shared<std::string>();
   attend(
-      [store = job_->store, key, value, late = job_->health->timeout_text(std::vector{from}),
+      [store = job_->store, key, value, late = job_->health->timeout(std::vector{from}),
        deadline = Deadline(arrival_.timeout_seconds)] {
-        if (!await_keys(*store, {key}, deadline)) throw Stall(late);
+        if (!await_keys(*store, {key}, deadline)) throw Stall(late.what());
         *value = store->get_to_str(key);
       },
       {from});

@@ -8,6 +8,7 @@
 #include "layers/split.h"
 #include "parallel/arguments.h"
 #include "parallel/random_mask.h"
+#include "parallel/trace_span.h"
 
 namespace shardwise {
 namespace {
@@ -71,6 +72,8 @@ at::Tensor DropoutImpl::forward(const at::Tensor& x, const Placement& placement)
   detail::check_tensor(x);
   const Placement checked = detail::checked_placement(placement, x.sizes(), "Dropout: the input");
   if (!is_training() || p_ == 0) return x;
+  const detail::TraceSpan span("Dropout", (checked.empty() ? Group() : checked.back().group).name(),
+                               detail::value_bytes(x));
   const at::Tensor kept = x * mask_for(x, checked, draw_key(), p_);
   return p_ == 1 ? kept : kept * (1 / (1 - p_));
 }

@@ -1,6 +1,7 @@
 #include "shardwise/layers/embedding.h"
 
 #include "layers/gradient_sum.h"
+#include "layers/labels.h"
 #include "layers/unfilled.h"
 #include "parallel/arguments.h"
 #include "parallel/channel.h"
@@ -38,12 +39,14 @@ EmbeddingImpl::EmbeddingImpl(torch::nn::EmbeddingOptions options_, const Group& 
   if (options.padding_idx() && *options.padding_idx() < 0) {
     options.padding_idx(*options.padding_idx() + options.num_embeddings());
   }
+  label() = {embedding_label(options), group};
   EmbeddingImpl::reset();
 }
 
 EmbeddingImpl& EmbeddingImpl::operator=(const EmbeddingImpl& other) {
   if (this == &other) return *this;
   Cloneable::operator=(other);
+  Labelled::operator=(other);
   options = other.options;
   split_ = other.split_;
   sequence_dim_ = other.sequence_dim_;
@@ -97,6 +100,7 @@ void EmbeddingImpl::split(const Group& group, std::optional<int64_t> sequence_di
   detail::check_not_summed_over(weight, group);
   split_ = rows_over(options, group);
   sequence_dim_ = sequence_dim;
+  label() = {embedding_label(options), group};
   detail::shrink_to_part(weight, split_);
 }
 
@@ -125,7 +129,7 @@ at::Tensor EmbeddingImpl::look_up(const at::Tensor& local_ids) {
 }
 
 at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
-  const detail::Caller caller(embedding_label(options));
+  const detail::LayerScope scope(label(), group(), ids);
   check_ids(ids);
   if (group().size() == 1) return look_up(ids);
 

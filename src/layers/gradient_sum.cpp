@@ -8,6 +8,7 @@
 #include "parallel/call.h"
 #include "parallel/sparse_sum.h"
 #include "shardwise/errors.h"
+#include "shardwise/layers/label.h"
 #include "shardwise/parallel/primitives.h"
 #include "util/text.h"
 
@@ -19,17 +20,17 @@ struct SumHook {
   struct Sum {
     Group group;
     int divisor;
+    Label label;
   };
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter;  // which owns this
-  std::string name;
   std::vector<Sum> sums = {};
 
   at::TensorBase operator()(const at::TensorBase& arriving) const {
-    const Caller caller(name);
     at::Tensor gradient = arriving.defined()
                               ? at::Tensor(arriving)
                               : at::zeros_like(at::Tensor(parameter.lock()).detach());
-    for (const auto& [group, divisor] : sums) {
+    for (const auto& [group, divisor, label] : sums) {
+      const Caller caller(label.text());
       gradient = gradient.is_sparse() ? sparse_sum(gradient, group) : reduce_from(gradient, group);
       if (divisor > 1) gradient = gradient / divisor;
     }
@@ -46,13 +47,13 @@ SumHook* find_hook(const at::Tensor& parameter) {
   return nullptr;
 }
 
-SumHook& hook_of(const at::Tensor& parameter, const std::string& name) {
+SumHook& hook_of(const at::Tensor& parameter) {
   if (find_hook(parameter) == nullptr) {
     // LibTorch hooks only tensors that need a gradient, but the hook stays when they are frozen.
     const bool frozen = !parameter.requires_grad();
     parameter.set_requires_grad(true);
     at::impl::GetVariableHooks()->_register_hook(
-        parameter, SumHook{decltype(SumHook::parameter)(parameter.getIntrusivePtr()), name});
+        parameter, SumHook{decltype(SumHook::parameter)(parameter.getIntrusivePtr())});
     parameter.set_requires_grad(!frozen);
   }
   return *find_hook(parameter);
@@ -61,6 +62,19 @@ SumHook& hook_of(const at::Tensor& parameter, const std::string& name) {
 }  // namespace
 
 bool is_summed(const at::Tensor& parameter) { return find_hook(parameter) != nullptr; }
+
+std::string sum_label(const at::Tensor& parameter, const Group& group) {
+  if (!is_summed(parameter)) return {};
+  for (const auto& sum : find_hook(parameter)->sums) {
+    if (sum.group.ranks() == group.ranks()) return sum.label.text();
+  }
+  return {};
+}
+
+void label_sums(const at::Tensor& parameter, const std::string& path) {
+  if (!is_summed(parameter)) return;
+  for (auto& sum : find_hook(parameter)->sums) sum.label.set_path(path);
+}
 
 void check_not_summed_over(const at::Tensor& parameter, const Group& group) {
   if (!is_summed(parameter)) return;
@@ -72,22 +86,22 @@ void check_not_summed_over(const at::Tensor& parameter, const Group& group) {
   }
 }
 
-void sum_gradients_over(const at::Tensor& parameter, const Group& group, const std::string& name,
-                        int divisor) {
+void sum_gradients_over(const at::Tensor& parameter, const Group& group, const std::string& owner,
+                        const std::string& name, int divisor) {
   if (group.size() == 1 || !(parameter.is_floating_point() || parameter.is_complex())) return;
-  auto& sums = hook_of(parameter, name).sums;
+  auto& sums = hook_of(parameter).sums;
   for (const auto& earlier : sums) {
     const int common = common_ranks(earlier.group, group);
     if (common == group.size()) return;
     if (common > 1 && common < earlier.group.size()) {
-      throw ConfigError(concat(name, " is shared over both '", earlier.group.name(), "' and '",
-                               group.name(),
+      throw ConfigError(concat(owner, " `", name, "` is shared over both '", earlier.group.name(),
+                               "' and '", group.name(),
                                "', which overlap; share it once, over a named group "
                                "of all their axes"));
     }
   }
   std::erase_if(sums, [&](const auto& earlier) { return common_ranks(earlier.group, group) > 1; });
-  sums.push_back({group, divisor});
+  sums.push_back({group, divisor, {concat(owner, "(", name, ")"), group}});
 }
 
 }  // namespace shardwise::detail

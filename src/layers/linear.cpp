@@ -6,6 +6,7 @@
 
 #include "layers/gathered_linear.h"
 #include "layers/gradient_sum.h"
+#include "layers/labels.h"
 #include "layers/split.h"
 #include "layers/unfilled.h"
 #include "parallel/arguments.h"
@@ -69,6 +70,7 @@ void LinearBase::assign(const LinearBase& other) {
     tied_to_ = other.tied_to_;
   }
   bias = other.bias;
+  Labelled::operator=(other);
   form_ = other.form_;
   maybe_unfilled_ = other.maybe_unfilled_;
 }
@@ -103,6 +105,7 @@ void LinearBase::reshape(detail::LinearForm form) {
   detail::check_not_summed_over(weight, form.split.group);
   form.has_bias = form_.has_bias;
   form_ = std::move(form);
+  label() = {form_.label, group()};
   detail::shrink_to_part(weight, form_.split);
   if (bias.defined() && form_.is_column()) detail::shrink_to_part(bias, form_.split);
 }
@@ -157,7 +160,7 @@ void LinearBase::check_input(const Tensor& input) {
 }
 
 Tensor LinearBase::compute(const Tensor& input) {
-  const detail::Caller caller(form_.label);
+  const detail::LayerScope scope(label(), group(), input);
   check_input(input);
   if (group().size() == 1) return at::linear(input, weight, bias);
   return form_.is_column() ? compute_column(input) : compute_row(input);

@@ -5,25 +5,17 @@
 
 #include <unordered_set>
 
+#include "layers/labels.h"
 #include "layers/model_tensors.h"
 #include "layers/split.h"
 #include "parallel/call.h"
+#include "parallel/random_state.h"
 #include "shardwise/parallel/collectives.h"
 
 namespace shardwise {
 namespace {
 
 using NamedTensors = torch::OrderedDict<std::string, at::Tensor>;
-
-void sync_generator(c10::Device device, const Group& axis) {
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  std::unique_lock lock(generator.mutex());
-  const at::Tensor state = generator.get_state();
-  lock.unlock();
-  broadcast_(state, 0, axis);
-  lock.lock();
-  generator.set_state(state);
-}
 
 /// Whether any rank that holds a part of the tensor says yes.
 bool any_part(bool mine, const Placement& placement) {
@@ -47,6 +39,7 @@ void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
   const detail::Caller caller("sync_parameters");
   const auto tensors = detail::model_tensors(model);
   detail::check_same_model(tensors, groups);
+  detail::label_with_paths(model, groups);
   // Axis by axis, each rank ends with the values of the rank that is first on all of them.
   for (const Group& axis : groups.axes()) {
     for (const auto& entry : tensors) {
@@ -55,8 +48,9 @@ void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
       broadcast_(entry.tensor, 0, axis);
     }
     if (axis.name() == "data") continue;  // copies of the model draw their own noise
-    sync_generator(c10::kCPU, axis);
-    if (!groups.device().is_cpu()) sync_generator(groups.device(), axis);
+    const detail::RandomState random({groups.device()});
+    random.broadcast(axis);
+    random.restore();
   }
 }
 

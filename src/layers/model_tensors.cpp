@@ -108,7 +108,7 @@ void check_same_model(const std::vector<ModelTensor>& tensors, const Group& grou
   outlines.reserve(tensors.size());
   for (const ModelTensor& entry : tensors) outlines.push_back(outline(entry));
   const auto compare = [&](const std::string& contents) {
-    group.channel().run("compare", [&](Exchange& exchange) {
+    group.channel().run("compare", 0, [&](Exchange& exchange) {
       exchange.call.contents = contents;
       exchange.host().meet(exchange.call.digest());
     });

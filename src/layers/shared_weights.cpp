@@ -66,7 +66,7 @@ void share_weights(const nn::Module& module, const Group& group) {
   refuse_id_dependent_options(module, group);
   warn_if_positions_mix(module);
   for (const ModelTensor& entry : parameters) {
-    sum_gradients_over(entry.tensor, group, "SharedWeights `" + entry.name() + "`");
+    sum_gradients_over(entry.tensor, group, "SharedWeights", entry.name());
   }
 }
 
@@ -74,7 +74,10 @@ void sync_shared_weights(const nn::Module& module, const Group& group) {
   const Caller caller("SharedWeights::sync");
   const auto tensors = model_tensors(module);
   check_same_model(tensors, group);
-  for (const ModelTensor& entry : tensors) broadcast_(entry.tensor, 0, group);
+  for (const ModelTensor& entry : tensors) {
+    const Caller name(sum_label(entry.tensor, group));
+    broadcast_(entry.tensor, 0, group);
+  }
 }
 
 }  // namespace shardwise::detail

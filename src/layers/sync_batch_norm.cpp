@@ -3,6 +3,7 @@
 #include <ATen/OpMathType.h>
 
 #include "layers/gradient_sum.h"
+#include "layers/labels.h"
 #include "parallel/arguments.h"
 #include "parallel/channel.h"
 #include "shardwise/parallel/collectives.h"
@@ -12,6 +13,7 @@ namespace shardwise {
 
 SyncBatchNormImpl::SyncBatchNormImpl(const torch::nn::BatchNormOptions& options, const Group& group)
     : NormImplBase(options), group_(group) {
+  label() = {detail::concat("SyncBatchNorm(", options.num_features(), ")"), group};
   share_parameters();
 }
 
@@ -25,8 +27,8 @@ void SyncBatchNormImpl::reset() {
 void SyncBatchNormImpl::share_parameters() {
   const int copies = group_.channel().copies();
   if (!options.affine() || copies == group_.size()) return;
-  detail::sum_gradients_over(weight, group_, "SyncBatchNorm `weight`", copies);
-  detail::sum_gradients_over(bias, group_, "SyncBatchNorm `bias`", copies);
+  detail::sum_gradients_over(weight, group_, "SyncBatchNorm", "weight", copies);
+  detail::sum_gradients_over(bias, group_, "SyncBatchNorm", "bias", copies);
 }
 
 void SyncBatchNormImpl::pretty_print(std::ostream& stream) const {
@@ -52,7 +54,7 @@ double SyncBatchNormImpl::next_momentum() {
 }
 
 at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
-  const detail::Caller caller(detail::concat("SyncBatchNorm(", options.num_features(), ")"));
+  const detail::LayerScope scope(label(), group_, input);
   _check_input_dim(input);
   const bool tracks = options.track_running_stats();
   const bool from_batch = is_training() || !tracks;

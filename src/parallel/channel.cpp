@@ -5,8 +5,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "parallel/arguments.h"
+#include "transport/call_report.h"
 #include "transport/local_transports.h"
-#include "transport/roll_call.h"
 
 namespace shardwise::detail {
 
@@ -47,8 +47,32 @@ Channel::Entry::Entry(Channel& channel, std::string_view operation) : channel_(c
   }
 }
 
+Channel::Record::Record(Channel& channel, const Call& call, int64_t bytes)
+    : channel_(channel), span_(call.operation, channel.name(), bytes) {
+  // A failed job's log stays as it was, for the other ranks' reports.
+  if (channel.health_ == nullptr || channel.health_->failed()) return;
+  ticket_ = channel.members().job->calls->begin(channel.name(), ++channel.calls_, call.operation,
+                                                call.caller);
+  channel.tally()->calls.fetch_add(1, std::memory_order_relaxed);
+  channel.tally()->bytes.fetch_add(bytes, std::memory_order_relaxed);
+}
+
+Channel::Record::~Record() {
+  if (ticket_ == 0) return;
+  if (!channel_.health_->failed()) channel_.members().job->calls->end(ticket_, failed);
+  const auto waited = channel_.parts_.host->waited();
+  if (waited != channel_.tallied_) {
+    channel_.tally()->waited += (waited - std::exchange(channel_.tallied_, waited)).count();
+  }
+}
+
+int64_t Channel::next_number(const std::string& kind) {
+  const std::lock_guard lock(numbers_mutex_);
+  return ++numbers_[kind];
+}
+
 void Channel::refuse(std::string_view operation, const std::string& problem) {
-  run(operation, [&](Exchange&) { throw Refusal(problem); });
+  run(operation, 0, [&](Exchange&) { throw Refusal(problem); });
   __builtin_unreachable();
 }
 
@@ -73,9 +97,9 @@ std::shared_ptr<Task> Channel::start(std::string_view operation, const at::Tenso
   }
   auto task = std::make_shared<Task>(input, on_gpu ? side_stream_ : std::nullopt,
                                      on_gpu && parts_.nccl ? health_->failure_flag() : nullptr);
-  auto run = [this, task, body = std::move(body),
+  auto run = [this, task, body = std::move(body), bytes = value_bytes(input),
               call = Call{.operation = operation, .caller = Caller::current()}] {
-    task->run([&] { return perform(call, body); });
+    task->run([&] { return perform(call, bytes, body); });
   };
 
   // NCCL needs its kernels launched in one order across all groups, so this thread launches them.
@@ -118,7 +142,10 @@ void Channel::throw_for_user(Exchange& exchange) {
   } catch (const MismatchError&) {
     throw;
   } catch (const Stall& stall) {
-    const std::string text = place + ": " + stall.what();
+    std::string text = place + ": " + stall.what();
+    if (const auto* timeout = dynamic_cast<const Timeout*>(&stall)) {
+      text += ".\n" + report_calls(members(), timeout->absent);
+    }
     health_->fail(text);
     throw PeerError(text);
   } catch (const std::exception& error) {
@@ -131,26 +158,17 @@ void Channel::throw_for_user(Exchange& exchange) {
 
 std::string Channel::list_calls(const Call& call) {
   constexpr int64_t kRoom = 2048;
-  constexpr size_t kMostListed = 16;
   const int size = members().size();
   const at::Tensor mine = at::zeros({1, kRoom}, at::kByte);
   call.describe().copy(static_cast<char*>(mine.data_ptr()), kRoom - 1);
   const at::Tensor all = at::empty({size, kRoom}, at::kByte);
   parts_.host->all_gather(kUnchecked, mine, all, {0, std::vector<int64_t>(size, 1)});
 
-  std::vector<std::pair<std::string, std::vector<int>>> calls;
+  std::map<int, std::string> calls;
   for (int rank = 0; rank < size; ++rank) {
-    const std::string text = static_cast<const char*>(all[rank].data_ptr());
-    auto same = std::find_if(calls.begin(), calls.end(),
-                             [&](const auto& other) { return other.first == text; });
-    if (same == calls.end()) same = calls.insert(same, {text, {}});
-    same->second.push_back(members().ranks[rank]);
+    calls[members().ranks[rank]] = concat(static_cast<const char*>(all[rank].data_ptr()), "\n");
   }
-  calls.resize(std::min(calls.size(), kMostListed));
-  std::string listing;
-  for (const auto& [text, ranks] : calls)
-    listing += concat("  ", name_ranks(ranks), ": ", text, "\n");
-  return listing;
+  return list_by_rank(calls, ": ");
 }
 
 }  // namespace shardwise::detail

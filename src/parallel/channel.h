@@ -4,12 +4,15 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <atomic>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "parallel/call.h"
 #include "parallel/call_queue.h"
 #include "parallel/task.h"
+#include "parallel/trace_span.h"
 #include "transport/job.h"
 #include "transport/transport.h"
 
@@ -31,6 +34,13 @@ struct Exchange {
   Transport& transport_for(const at::Tensor& x) const;
 };
 
+/// A group's counters, which its further channels add to as well.
+struct Tally {
+  std::atomic<int64_t> calls = 0;
+  std::atomic<int64_t> bytes = 0;
+  std::atomic<Clock::rep> waited = 0;
+};
+
 /// What stands behind a `Group`: its transports, and the order and the errors of its calls.
 class Channel {
  public:
@@ -43,6 +53,7 @@ class Channel {
     std::unique_ptr<Transport> nccl = {};             // may use `host`; null without NCCL
     int copies = 1;                                   // of the model, among the members
     std::shared_ptr<const Connector> connector = {};  // what made this; null for a group of one
+    std::shared_ptr<Tally> tally = std::make_shared<Tally>();
   };
   /// A group of one, whose only member is the world rank `rank`.
   static std::shared_ptr<Channel> solo(const std::string& name, int rank, c10::Device device);
@@ -57,19 +68,20 @@ class Channel {
   c10::Device device() const { return parts_.device; }
   int copies() const { return parts_.copies; }
   const Connector& connector() const { return *parts_.connector; }
-  /// Counts the further channels opened for these members.
-  int next_sibling() { return ++siblings_; }
+  const std::shared_ptr<Tally>& tally() const { return parts_.tally; }
+  /// 1 the first time that it is asked for `kind`, then 2. Safe from any thread.
+  int64_t next_number(const std::string& kind);
   std::string backend() const { return (parts_.nccl ? parts_.nccl : parts_.host)->name(); }
 
   /// How errors begin: "all_reduce on group 'tensor' (rank 1)".
   std::string locate(std::string_view operation, const std::string& caller) const;
 
-  /// Runs `body(Exchange&)` now, after any queued calls.
+  /// Runs `body(Exchange&)` now, after any queued calls. `bytes` is the size of its input.
   template <typename Body>
-  auto run(std::string_view operation, Body&& body) {
+  auto run(std::string_view operation, int64_t bytes, Body&& body) {
     const Entry entry(*this, operation);
     finish_queued();
-    return perform({.operation = operation, .caller = Caller::current()}, body);
+    return perform({.operation = operation, .caller = Caller::current()}, bytes, body);
   }
 
   /// Fails a call whose arguments are bad, together with the ranks that may be waiting in it.
@@ -94,8 +106,25 @@ class Channel {
     Channel& channel_;
   };
 
+  /// Enters a call in the rank's log, the group's counters and the profiler's trace.
+  class Record {
+   public:
+    Record(Channel& channel, const Call& call, int64_t bytes);
+    Record(const Record&) = delete;
+    Record& operator=(const Record&) = delete;
+    ~Record();
+
+    bool failed = false;
+
+   private:
+    Channel& channel_;
+    TraceSpan span_;
+    uint64_t ticket_ = 0;  // none in a group of one
+  };
+
   template <typename Body>
-  auto perform(Call call, Body& body) {
+  auto perform(Call call, int64_t bytes, Body& body) {
+    Record record(*this, call, bytes);
     const c10::NoGradGuard no_grad;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     Exchange exchange{*this, std::move(call)};
@@ -103,6 +132,7 @@ class Channel {
       if (health_ != nullptr) health_->check();
       return body(exchange);
     } catch (...) {
+      record.failed = true;
       throw_for_user(exchange);
     }
   }
@@ -118,7 +148,10 @@ class Channel {
   std::atomic<bool> entered_ = false;
   std::optional<c10::Stream> side_stream_;  // where background calls on a GPU run
   bool side_stream_is_ahead_ = false;
-  int siblings_ = 0;
+  uint64_t calls_ = 0;
+  Clock::duration tallied_ = {};  // of the transport's waiting
+  std::mutex numbers_mutex_;
+  std::map<std::string, int64_t> numbers_;
   CallQueue queue_;  // last, so that its calls end before the transports do
 };
 

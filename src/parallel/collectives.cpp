@@ -12,8 +12,9 @@ using detail::Exchange;
 template <typename Operation, typename... Arguments>
 auto now(std::string_view name, const Group& group, Operation operation, const Tensor& x,
          const Arguments&... arguments) {
-  return group.channel().run(
-      name, [&](Exchange& exchange) { return operation(exchange, x, arguments...); });
+  return group.channel().run(name, detail::value_bytes(x), [&](Exchange& exchange) {
+    return operation(exchange, x, arguments...);
+  });
 }
 
 /// Queues `operation(exchange, x, arguments...)`.
@@ -126,7 +127,7 @@ Pending<> gather_async(const Tensor& x, int64_t dim, int root, const Group& grou
 }
 
 void barrier(const Group& group) {
-  group.channel().run("barrier",
+  group.channel().run("barrier", 0,
                       [](Exchange& exchange) { exchange.host().meet(exchange.digest()); });
 }
 

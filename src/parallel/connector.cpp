@@ -54,7 +54,8 @@ std::unique_ptr<Transport> Connector::host_transport(const std::string& name,
 }
 
 std::shared_ptr<Channel> Connector::connect(const std::string& name, const Members& members,
-                                            const std::string& offer) const {
+                                            const std::string& offer,
+                                            std::shared_ptr<Tally> tally) const {
   Channel::Parts parts{.name = name,
                        .members = members,
                        .device = device_,
@@ -62,7 +63,8 @@ std::shared_ptr<Channel> Connector::connect(const std::string& name, const Membe
                        .host = host_transport(name, members, offer),
                        // A group spans all of `data`, the slowest axis, or none of it.
                        .copies = (members.ranks.back() - members.ranks.front()) / model_size_ + 1,
-                       .connector = shared_from_this()};
+                       .connector = shared_from_this(),
+                       .tally = std::move(tally)};
   if (nccl_) {
     parts.nccl = make_c10d_transport(make_nccl_link(nccl_, members, *parts.host), members.rank,
                                      members.size(), layout_.reduce_in_float32);
@@ -73,10 +75,10 @@ std::shared_ptr<Channel> Connector::connect(const std::string& name, const Membe
 Group open_sibling(const Group& group, const std::string& name) {
   const Connector& connector = group.channel().connector();
   Members members = group.channel().members();
-  members.key += concat("/", group.channel().next_sibling());
+  members.key += concat("/", group.channel().next_number("channel"));
   const bool offers = members.rank == 0 && connector.can_share_memory(members);
   const auto offer = all_gather_object(offers ? connector.offer(members) : "", group).front();
-  return Group(connector.connect(name, members, offer.toStringRef()));
+  return Group(connector.connect(name, members, offer.toStringRef(), group.channel().tally()));
 }
 
 }  // namespace shardwise::detail

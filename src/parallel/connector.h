@@ -25,7 +25,8 @@ class Connector : public std::enable_shared_from_this<Connector> {
   std::string offer(const Members& members) const;
   /// `offer` is empty for a group that cannot share memory.
   std::shared_ptr<Channel> connect(const std::string& name, const Members& members,
-                                   const std::string& offer) const;
+                                   const std::string& offer,
+                                   std::shared_ptr<Tally> tally = std::make_shared<Tally>()) const;
 
  private:
   std::unique_ptr<Transport> host_transport(const std::string& name, const Members& members,

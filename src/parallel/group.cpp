@@ -15,4 +15,10 @@ const std::string& Group::name() const { return channel_->name(); }
 const std::vector<int>& Group::ranks() const { return channel_->members().ranks; }
 std::string Group::backend() const { return channel_->backend(); }
 
+GroupCounters Group::counters() const {
+  const detail::Tally& tally = *channel_->tally();
+  return {tally.calls, tally.bytes,
+          std::chrono::duration<double>(detail::Clock::duration(tally.waited)).count()};
+}
+
 }  // namespace shardwise

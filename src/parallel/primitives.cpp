@@ -74,8 +74,9 @@ struct Step : torch::CustomClassHolder {
       case Kind::AllToAll:
         break;
     }
-    return group.channel().run(
-        "all_to_all", [&](Exchange& exchange) { return all_to_all(exchange, x, *resplit); });
+    return group.channel().run("all_to_all", value_bytes(x), [&](Exchange& exchange) {
+      return all_to_all(exchange, x, *resplit);
+    });
   }
 };
 
@@ -113,6 +114,8 @@ Tensor apply(const c10::intrusive_ptr<Step>& step, const Tensor& x) {
 Tensor begin(Kind kind, const Tensor& x, const Group& group, std::optional<int64_t> dim = {},
              const OptionalPartition& given = {}) {
   const Caller caller(rule_of(kind).name);
+  // Only backward communicates, where nothing else would tell two parameters of one shape apart.
+  const Caller parameter(kind == Kind::Copy && x.defined() ? std::string_view(x.name()) : "");
   const bool joins = kind == Kind::Gather || kind == Kind::AllGather;
   OptionalPartition partition = given;
   try {
@@ -174,7 +177,7 @@ at::Tensor all_to_all_with_grad(const at::Tensor& x, int64_t split_dim, int64_t 
                                 const Group& group, const OptionalPartition& split,
                                 const OptionalPartition& joined) {
   const detail::Caller caller(detail::rule_of(Kind::AllToAll).name);
-  auto plan = group.channel().run("all_to_all", [&](detail::Exchange& exchange) {
+  auto plan = group.channel().run("all_to_all", 0, [&](detail::Exchange& exchange) {
     return detail::plan_resplit(exchange, x, split_dim, join_dim, split, joined);
   });
   return detail::apply(

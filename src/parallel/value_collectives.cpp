@@ -6,28 +6,29 @@
 #include "parallel/arguments.h"
 #include "parallel/operations.h"
 #include "shardwise/parallel/collectives.h"
-#include "transport/roll_call.h"
 
 namespace shardwise {
 namespace {
 
-std::vector<char> pickle(const c10::IValue& value) {
+std::vector<char> pickle(const c10::IValue& value, const Group& group) {
   try {
     return torch::jit::pickle_save(value);
   } catch (const std::exception& error) {
-    throw detail::Refusal("the value cannot be pickled (" + detail::first_line(error) +
-                          "); pass numbers, strings, tensors, or lists and dicts of them");
+    group.channel().refuse("all_gather_object",
+                           "the value cannot be pickled (" + detail::first_line(error) +
+                               "); pass numbers, strings, tensors, or lists and dicts of them");
   }
 }
 
 }  // namespace
 
 std::vector<c10::IValue> all_gather_object(const c10::IValue& value, const Group& group) {
-  const auto parts = group.channel().run("all_gather_object", [&](detail::Exchange& exchange) {
-    std::vector<char> bytes = pickle(value);
-    return detail::all_gather_list(exchange,
-                                   at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte));
-  });
+  std::vector<char> pickled = pickle(value, group);
+  const auto parts = group.channel().run(
+      "all_gather_object", std::ssize(pickled), [&](detail::Exchange& exchange) {
+        return detail::all_gather_list(
+            exchange, at::from_blob(pickled.data(), {std::ssize(pickled)}, at::kByte).clone());
+      });
   std::vector<c10::IValue> values;
   for (const at::Tensor& part : parts) {
     const auto* bytes = static_cast<const char*>(part.data_ptr());
@@ -38,7 +39,9 @@ std::vector<c10::IValue> all_gather_object(const c10::IValue& value, const Group
 
 std::map<std::string, at::Tensor> reduce_dict(const std::map<std::string, at::Tensor>& values,
                                               const Group& group) {
-  return group.channel().run("reduce_dict", [&](detail::Exchange& exchange) {
+  int64_t bytes = 0;
+  for (const auto& entry : values) bytes += detail::value_bytes(entry.second);
+  return group.channel().run("reduce_dict", bytes, [&](detail::Exchange& exchange) {
     // One GPU entry takes the message to the GPU, so that the host never waits for it.
     at::Device device = at::kCPU;
     std::vector<std::string> entries;

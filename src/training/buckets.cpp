@@ -97,7 +97,8 @@ std::vector<Bucket> Bucket::plan(const Parameters& parameters, const std::vector
   for (Bucket& bucket : buckets) {
     std::string contents;
     for (const size_t index : bucket.members_) {
-      contents += concat(parameters[index].name(), parameters[index].tensor.sizes());
+      const at::Tensor& tensor = parameters[index].tensor;
+      contents += concat(parameters[index].name(), tensor.name(), tensor.sizes());
     }
     bucket.label_ = concat("the bucket of `", parameters[bucket.members_.back()].name(), "` and ",
                            bucket.members_.size() - 1, " more (contents ", std::hex,

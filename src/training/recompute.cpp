@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "parallel/random_state.h"
 #include "shardwise/errors.h"
 #include "training/end_of_backward.h"
 
@@ -42,35 +43,15 @@ struct AutocastState {
 };
 
 /// The default generators of the CPU and of the inputs' devices.
-struct RandomState {
-  std::vector<std::pair<at::Generator, at::Tensor>> states;
-
-  static RandomState current(const variable_list& inputs) {
-    std::vector<c10::Device> devices = {c10::kCPU};
-    for (const at::Tensor& input : inputs) {
-      if (std::count(devices.begin(), devices.end(), input.device()) == 0)
-        devices.push_back(input.device());
-    }
-    RandomState state;
-    for (const c10::Device device : devices) {
-      at::Generator generator = at::globalContext().defaultGenerator(device);
-      const std::lock_guard lock(generator.mutex());
-      state.states.emplace_back(generator, generator.get_state());
-    }
-    return state;
-  }
-
-  void restore() {
-    for (auto& [generator, state] : states) {
-      const std::lock_guard lock(generator.mutex());
-      generator.set_state(state);
-    }
-  }
-};
+RandomState random_state_for(const variable_list& inputs) {
+  std::vector<c10::Device> devices;
+  for (const at::Tensor& input : inputs) devices.push_back(input.device());
+  return RandomState(devices);
+}
 
 struct Replay : torch::CustomClassHolder {
   Replay(TensorFunction function, const variable_list& inputs)
-      : function(std::move(function)), random(RandomState::current(inputs)) {
+      : function(std::move(function)), random(random_state_for(inputs)) {
     // A cached cast of a weight would belong to the wrong graph, or to none.
     autocast.cached = false;
   }
@@ -82,8 +63,7 @@ struct Replay : torch::CustomClassHolder {
   }
 
   variable_list run_again(const variable_list& inputs) {
-    const auto back =
-        c10::make_scope_exit([now = RandomState::current(inputs)]() mutable { now.restore(); });
+    const auto back = c10::make_scope_exit([now = random_state_for(inputs)] { now.restore(); });
     random.restore();
     const at::AutoGradMode with_grad(true);
     return run(inputs);

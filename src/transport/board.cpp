@@ -25,12 +25,13 @@ uint64_t network_namespace() {
 struct alignas(64) Board::Head {
   std::atomic<uint64_t> allocated;
   std::atomic<Notice> notice;
-  std::array<char, 2000> cause;
+  std::array<char, 6000> cause;
 };
 
 struct Board::Row {
   std::atomic<Presence> presence;
   uint64_t network;
+  std::atomic<uint64_t> page;  // its offset, or 0
 };
 
 std::string left_early(int rank) {
@@ -97,6 +98,24 @@ void Board::post_failure(const std::string& cause) {
 std::optional<std::string> Board::failure() const {
   if (head().notice != Notice::Posted) return std::nullopt;
   return head().cause.data();
+}
+
+std::vector<int> Board::ranks() const {
+  std::vector<int> present;
+  for (int rank = 0; rank < world_size_; ++rank) {
+    if (has(rank)) present.push_back(rank);
+  }
+  return present;
+}
+
+Mapping Board::open_own_page() {
+  row(rank_).page = allocate(whole_pages(1)).value_or(0);
+  return page_of(rank_);
+}
+
+Mapping Board::page_of(int rank) const {
+  const uint64_t offset = row(rank).page;
+  return offset == 0 ? Mapping() : segment_->map(offset, whole_pages(1));
 }
 
 std::optional<size_t> Board::allocate(size_t bytes) {

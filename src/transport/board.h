@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "transport/shm/segment.h"
 
@@ -37,6 +38,13 @@ class Board {
   /// Only the first failure is kept.
   void post_failure(const std::string& cause);
   std::optional<std::string> failure() const;
+
+  /// The ranks that signed in.
+  std::vector<int> ranks() const;
+  /// Reserves a page that the host's other ranks can find. Null if there is no room.
+  Mapping open_own_page();
+  /// Null if `rank` has none here.
+  Mapping page_of(int rank) const;
 
   /// Reserves whole pages of the segment, and returns their offset.
   std::optional<size_t> allocate(size_t bytes);

@@ -31,11 +31,12 @@ std::optional<std::string> Health::trouble(std::span<const int> awaited) const {
   return departure;
 }
 
-std::string Health::timeout_text(std::span<const int> absent) const {
-  return concat("timed out after ", timeout_seconds_, " s waiting for ",
-                absent.empty() ? "the other ranks" : name_ranks(absent),
-                "; every rank of a group must make the same calls (raise `timeout_seconds` if a "
-                "rank is only slow)");
+Timeout Health::timeout(std::span<const int> absent) const {
+  return {concat("timed out after ", timeout_seconds_, " s waiting for ",
+                 absent.empty() ? "the other ranks" : name_ranks(absent),
+                 "; every rank of a group must make the same calls (raise `timeout_seconds` if a "
+                 "rank is only slow)"),
+          {absent.begin(), absent.end()}};
 }
 
 void Watch::check(std::span<const int> awaited) {

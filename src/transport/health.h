@@ -44,8 +44,8 @@ class Health {
 
   /// The host's first failure, or else the departure of one of the world ranks `awaited`.
   std::optional<std::string> trouble(std::span<const int> awaited) const;
-  /// The words for a wait on the world ranks `absent` that ran out of time.
-  std::string timeout_text(std::span<const int> absent) const;
+  /// What ends a wait on the world ranks `absent` that ran out of time.
+  Timeout timeout(std::span<const int> absent) const;
 
  private:
   double timeout_seconds_;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "transport/call_log.h"
 #include "transport/health.h"
 
 namespace shardwise::detail {
@@ -21,6 +22,7 @@ struct Job {
   /// Null if this rank has no shared memory.
   std::shared_ptr<Board> board;
   std::shared_ptr<Health> health;
+  std::shared_ptr<CallLog> calls;
   /// Where the store is, if known. Gloo listens on the interface that leads there.
   std::string master_address;
   /// Keeps rank 0 serving the store while this rank may still need it.

@@ -36,9 +36,4 @@ std::vector<int> RollCall::absentees() {
   return absent;
 }
 
-std::string first_line(const std::exception& error) {
-  const std::string_view text = error.what();
-  return std::string(text.substr(0, text.find('\n')));
-}
-
 }  // namespace shardwise::detail

@@ -40,7 +40,4 @@ class RollCall {
   int size_;
 };
 
-/// The first line of an error from LibTorch, which may go on with a stack trace.
-std::string first_line(const std::exception& error);
-
 }  // namespace shardwise::detail

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "shardwise/parallel/reduce_op.h"
+#include "transport/deadline.h"
 #include "transport/signals.h"
 
 namespace shardwise::detail {
@@ -28,6 +29,9 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual std::string name() const = 0;
+
+  /// How long all calls so far have waited for other ranks.
+  virtual Clock::duration waited() const { return {}; }
 
   /// Returns once every rank has come.
   virtual void meet(Digest digest) = 0;

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <charconv>
+#include <exception>
 #include <optional>
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace shardwise::detail {
 
@@ -36,6 +39,30 @@ std::string name_ranks(const Range& ranks) {
     text += concat(i > 0 ? ", " : "", ranks[i]);
   }
   return text;
+}
+
+/// For each distinct text of a map from rank to text: "  ranks 0, 2", `separator` and the text.
+template <typename Texts>
+std::string list_by_rank(const Texts& texts, std::string_view separator) {
+  constexpr size_t kMostListed = 16;
+  std::vector<std::pair<std::string, std::vector<int>>> distinct;
+  for (const auto& entry : texts) {
+    auto same = std::find_if(distinct.begin(), distinct.end(),
+                             [&](const auto& other) { return other.first == entry.second; });
+    if (same == distinct.end()) same = distinct.insert(same, {entry.second, {}});
+    same->second.push_back(entry.first);
+  }
+  distinct.resize(std::min(distinct.size(), kMostListed));
+  std::string listing;
+  for (const auto& [text, ranks] : distinct)
+    listing += concat("  ", name_ranks(ranks), separator, text);
+  return listing;
+}
+
+/// The first line of an error from LibTorch, which may go on with a stack trace.
+inline std::string first_line(const std::exception& error) {
+  const std::string_view text = error.what();
+  return std::string(text.substr(0, text.find('\n')));
 }
 
 /// The number that all of `text` spells, if it does.

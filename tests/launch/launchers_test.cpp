@@ -33,6 +33,16 @@ TEST(Launchers, RankZeroServesTheStoreUntilAllAreDone) {
   for (const int rank : {0, 1, 2, 3}) expect_exact(job[rank]);
 }
 
+TEST(Launchers, AnInnerLauncherBeatsSlurmsVariables) {
+  const Variables outer = {
+      {"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "1"}, {"SLURM_STEP_NUM_TASKS", "1"}};
+  for (const std::string backend : {"shm", "gloo"}) {
+    EXPECT_THAT(
+        run(launched(4, scenario("sums", "{backend: " + backend + "}", {"1"})), outer).output,
+        Mentions("exact on rank 3 of 4"));
+  }
+}
+
 TEST(Launchers, SlurmAndMpichVariablesStartAJob) {
   const std::string port = std::to_string(free_port());
   const auto slurm = [&](const std::string& rank) {

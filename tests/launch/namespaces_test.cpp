@@ -120,6 +120,18 @@ TEST_F(TwoHosts, ADeathOnTheOtherHostEndsAGroupsFirstCall) {
     EXPECT_THAT(host.finish(60).output, Mentions("PeerError", "rank 3 died"));
 }
 
+TEST_F(TwoHosts, ATimeoutGivesTheOtherHostsLastCalls) {
+  start(scenario("crossed_groups", "{tensor: 4, timeout_seconds: 6}"));
+  for (Process& host : hosts) {
+    const std::string output = host.finish(60).output;
+    if (output.find("timed out") == std::string::npos) continue;  // the other host gave up first
+    EXPECT_THAT(output, Mentions("rank 3:\n", "call 2 on 'world': barrier (still in it)",
+                                 "reduce_from (still in it)", "last long wait"));
+    return;
+  }
+  FAIL() << "no host timed out";
+}
+
 TEST_F(TwoHosts, ADeathOnTheOtherHostEndsTheWait) {
   start(scenario("fault", "{tensor: 4, timeout_seconds: never}", {"kill", "3", "later"}));
   for (Process& host : hosts) EXPECT_THAT(host.finish(60).output, Mentions("PeerError", "rank 3"));

@@ -41,6 +41,29 @@ SCENARIO(throw_with_queued_call) {
   go_wrong("throw");
 }
 
+// Each of two ranks waits for the other, in a group of its own choice.
+SCENARIO(crossed_groups) {
+  const sw::ProcessGroupManager groups(layout);
+  sw::barrier(groups.world());
+  sw::RowParallelLinear layer(groups.tensor().size(), 2, groups.tensor());
+  layer(torch::ones({1}));
+  if (groups.world().rank() + 1 == groups.world().size()) return sw::barrier(groups.world());
+  layer(torch::ones({1}));
+}
+
+// HOW: rank 1 goes wrong in the middle of a backward pass that has buckets in flight.
+SCENARIO(fault_in_backward) {
+  const sw::ProcessGroupManager groups(layout);
+  torch::nn::Linear first(4, 4);
+  torch::nn::Sequential model(first, torch::nn::Linear(4, 4));
+  const sw::DistributedDataParallel ddp(model, groups, /*bucket_bytes=*/1);
+  model->forward(torch::ones({4})).sum().backward();
+  if (groups.world().rank() == 1) {
+    first->weight.register_hook([&](const torch::Tensor&) { go_wrong(arguments.at(0)); });
+  }
+  model->forward(torch::ones({4})).sum().backward();
+}
+
 SCENARIO(abort_from_a_thread) {
   const sw::ProcessGroupManager groups(layout);
   sw::barrier(groups.world());

@@ -99,7 +99,10 @@ TEST(RunCommand, AMissingProgramIsNamed) {
 
 TEST(RunCommand, EightLaunchesAtOnceAllSucceed) {
   std::list<Process> jobs;
-  for (int i = 0; i < 8; ++i) jobs.emplace_back(launched(2, scenario("sums", "{}", {"10"})));
+  for (int i = 0; i < 8; ++i) {
+    const char* layout = i % 2 == 0 ? "{backend: shm}" : "{backend: gloo}";
+    jobs.emplace_back(launched(2, scenario("sums", layout, {"10"})));
+  }
   for (Process& job : jobs) {
     const auto outcome = job.finish();
     EXPECT_EQ(outcome.code, 0) << outcome.output;

@@ -24,6 +24,7 @@ void check_example(const std::string& name, int ranks, const std::string& alone)
     const auto outcome =
         run(launched(count, {program(name), layout}), {{"CUDA_VISIBLE_DEVICES", ""}});
     EXPECT_EQ(outcome.code, 0) << outcome.output;
+    EXPECT_THAT(outcome.output, Mentions("verify: ok"));
     return numbers_after(outcome.output, "loss ");
   };
   const Scratch folder;

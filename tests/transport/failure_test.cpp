@@ -68,6 +68,37 @@ TEST_P(Failures, ASubgroupsTimeoutNamesGroupAndRank) {
   }
 }
 
+TEST_P(Failures, ATimeoutGivesEachRanksLastCalls) {
+  for (const std::string victim : {"0", "1"}) {  // rank 0 serves the store
+    BareJob job(2, scenario("fault", layout("tensor: 2", "4"), {"stop", victim, "later"}));
+    const std::string before =
+        "    call 1 on 'tensor': all_reduce\n    call 1 on 'world': barrier\n";
+    const int other = victim == "0" ? 1 : 0;
+    EXPECT_THAT(failure_of(job[other]),
+                Mentions("waiting for rank " + victim + ";", "  rank " + victim + ":\n" + before,
+                         "  rank " + std::to_string(other) + ":\n" + before +
+                             "    call 2 on 'tensor': all_reduce (still in it)"));
+  }
+}
+
+TEST_P(Failures, RanksThatWaitForEachOtherInTwoGroupsAreBothShown) {
+  BareJob job(2, scenario("crossed_groups", layout("tensor: 2", "4")));
+  for (const int rank : {0, 1}) {
+    EXPECT_THAT(failure_of(job[rank]),
+                Mentions("timed out", "call 2 on 'world': barrier (still in it)",
+                         "call 2 on 'tensor': all_reduce in RowParallelLinear(2, 2) #1 > "
+                         "reduce_from (still in it)"));
+  }
+}
+
+TEST_P(Failures, APeerErrorCrossesBackwardWithItsType) {
+  for (const auto& [how, cause] : {std::pair{"kill", "rank 1 died"}, {"throw", "rank 1 threw"}}) {
+    BareJob job(2, scenario("fault_in_backward", layout("data: 2"), {how}));
+    EXPECT_THAT(failure_of(job[0]), Mentions("PeerError: ", "the bucket of", cause));
+    EXPECT_NE(job[1].finish(60).code, 0);
+  }
+}
+
 TEST_P(Failures, AbortEndsPresentAndFutureWaits) {
   BareJob job(2, scenario("abort_from_a_thread", layout("data: 2")));
   EXPECT_THAT(failure_of(job[0]), Mentions("first: barrier on group 'world'",

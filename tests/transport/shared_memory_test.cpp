@@ -21,38 +21,53 @@ std::string segment_of(pid_t id) {
   return "none";
 }
 
-TEST(SharedMemory, HasNoNameAfterStartUp) {
-  BareJob job(2, scenario("idle"));
+// A job on Gloo has a segment too, for its board.
+class SharedMemory : public testing::TestWithParam<std::string> {
+ protected:
+  static std::string layout(const std::string& sizes = "") {
+    return "{backend: " + GetParam() + ", " + sizes + "}";
+  }
+  /// Gloo is some hundred times slower.
+  static std::string rounds(int on_shm) {
+    return std::to_string(GetParam() == "shm" ? on_shm : on_shm / 20);
+  }
+};
+INSTANTIATE_TEST_SUITE_P(On, SharedMemory, testing::Values("shm", "gloo"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(SharedMemory, HasNoNameAfterStartUp) {
+  BareJob job(2, scenario("idle", layout()));
   for (const int rank : {0, 1}) {
     job[rank].await_output("ready");
     EXPECT_THAT(segment_of(job[rank].id()), testing::EndsWith(" (deleted)"));
   }
 }
 
-TEST(SharedMemory, TheNextRunRemovesWhatAKilledStartUpLeft) {
-  BareJob job(2, scenario("idle"), /*absent=*/1);
+TEST_P(SharedMemory, TheNextRunRemovesWhatAKilledStartUpLeft) {
+  BareJob job(2, scenario("idle", layout()), /*absent=*/1);
   const std::string segment = segment_of(job[0].id());
   ASSERT_TRUE(fs::exists(segment));
   job[0].signal(SIGKILL);
   job[0].finish();
-  EXPECT_EQ(run(launched(2, scenario("sums", "{}", {"1"}))).code, 0);
+  EXPECT_EQ(run(launched(2, scenario("sums", layout(), {"1"}))).code, 0);
   EXPECT_FALSE(fs::exists(segment));
 }
 
-TEST(SharedMemory, TwoJobsWithTwoGroupsEachStayExact) {
-  const Command command = launched(2, scenario("sums", "{tensor: 2}", {"10000"}));
+TEST_P(SharedMemory, TwoJobsWithTwoGroupsEachStayExact) {
+  const Command command = launched(2, scenario("sums", layout("tensor: 2"), {rounds(10000)}));
   Process first(command);
   Process second(command);
   for (Process* job : {&first, &second}) {
     const auto outcome = job->finish();
     EXPECT_EQ(outcome.code, 0);
-    EXPECT_THAT(outcome.output, Mentions("exact on rank 1 of 2 with tensor on shm"));
+    EXPECT_THAT(outcome.output, Mentions("exact on rank 1 of 2 with tensor on " + GetParam()));
   }
 }
 
-TEST(SharedMemory, EightRanksOnOneCoreMakeProgress) {
+TEST_P(SharedMemory, EightRanksOnOneCoreMakeProgress) {
   const Command one_core = {"taskset", "-c", std::to_string(sched_getcpu())};
-  const auto outcome = run(one_core + launched(8, scenario("sums", "{tensor: 4}", {"1000"})));
+  const auto outcome =
+      run(one_core + launched(8, scenario("sums", layout("tensor: 4"), {rounds(1000)})));
   EXPECT_EQ(outcome.code, 0) << outcome.output;
 }
 

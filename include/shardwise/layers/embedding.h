@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "shardwise/layers/label.h"
 #include "shardwise/layers/placement.h"
 
 namespace shardwise {
@@ -16,7 +17,9 @@ namespace shardwise {
 ///
 ///     sw::VocabParallelEmbedding tokens(torch::nn::EmbeddingOptions(50257, 768), groups.tensor());
 ///     sw::Embedding dense(50257, 768);  // whole, until `parallelize` splits it
-class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>, public Sharded {
+class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
+                      public Sharded,
+                      public detail::Labelled {
  public:
   /// With `sequence_dim`, the output leaves split evenly along that dimension.
   explicit EmbeddingImpl(torch::nn::EmbeddingOptions options, const Group& group = {},

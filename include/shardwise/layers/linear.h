@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "shardwise/layers/embedding.h"
+#include "shardwise/layers/label.h"
 #include "shardwise/layers/placement.h"
 
 namespace shardwise {
@@ -61,7 +62,7 @@ struct LinearForm {
   int64_t in_features;
   int64_t out_features;
   bool has_bias;
-  std::string label;   // names the layer in errors
+  std::string label;   // its kind and sizes
   int64_t piece_size;  // along the split dimension, over all segments
   Split split;         // of the weight: dim 0 for a column layer, 1 for a row layer
   bool whole_ends;     // a column layer's output, or a row layer's input, is not split
@@ -76,7 +77,7 @@ struct LinearForm {
 
 /// What the drop-in, column and row layers all are: a local weight and bias, and how they are
 /// split.
-class LinearBase : public Sharded {
+class LinearBase : public Sharded, public detail::Labelled {
  public:
   /// This rank's part of the `[out, in]` weight.
   at::Tensor weight;
@@ -95,7 +96,9 @@ class LinearBase : public Sharded {
   std::map<std::string, Placement> placements() const override;
 
  protected:
-  explicit LinearBase(detail::LinearForm form) : form_(std::move(form)) {}
+  explicit LinearBase(detail::LinearForm form) : form_(std::move(form)) {
+    label() = {form_.label, group()};
+  }
   /// Makes the parameters in `module`, which is this layer.
   void build(torch::nn::Module& module);
   /// Takes `other`'s state, but keeps a tied `weight` the same tensor.

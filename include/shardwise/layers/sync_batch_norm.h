@@ -2,6 +2,7 @@
 
 #include <torch/nn/modules/batchnorm.h>
 
+#include "shardwise/layers/label.h"
 #include "shardwise/parallel/group.h"
 
 namespace shardwise {
@@ -12,7 +13,8 @@ namespace shardwise {
 ///
 ///     sw::SyncBatchNorm norm(torch::nn::BatchNormOptions(channels), groups.data());
 class SyncBatchNormImpl
-    : public torch::nn::NormImplBase<1, SyncBatchNormImpl, torch::nn::BatchNormOptions> {
+    : public torch::nn::NormImplBase<1, SyncBatchNormImpl, torch::nn::BatchNormOptions>,
+      public detail::Labelled {
  public:
   SyncBatchNormImpl(const torch::nn::BatchNormOptions& options, const Group& group);
 

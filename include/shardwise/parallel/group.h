@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -9,6 +10,17 @@ namespace shardwise {
 namespace detail {
 class Channel;
 }
+
+/// What a group has carried on this rank. A group of one carries nothing.
+struct GroupCounters {
+  /// Collective calls, those of layers and gradient buckets included.
+  int64_t calls = 0;
+  /// The size of this rank's input to those calls.
+  int64_t bytes = 0;
+  /// Time that those calls spent waiting for other ranks. On Gloo it includes the transfer; on
+  /// NCCL it is the host's time alone.
+  double waiting_seconds = 0;
+};
 
 /// Ranks that communicate. It is a cheap value, and any copy keeps the connection alive.
 /// All members must make the same calls in the same order, from one thread at a time.
@@ -33,6 +45,8 @@ class Group {
   const std::vector<int>& ranks() const;
   /// What carries tensors on the manager's device: "shm", "gloo" or "nccl"; "none" for one rank.
   std::string backend() const;
+  /// The totals since the manager was made. Safe from any thread.
+  GroupCounters counters() const;
 
   /// For the library's own use.
   detail::Channel& channel() const { return *channel_; }

@@ -89,6 +89,7 @@ class C10dTransport final : public Transport {
 
   std::string name() const override { return link_->name(); }
 
+  Clock::duration waited() const override { return link_->waited(); }
   void meet(Digest digest) override { link_->meet(digest); }
 
   void all_reduce(Digest digest, const at::Tensor& in, const at::Tensor& out,

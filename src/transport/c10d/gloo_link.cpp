@@ -2,11 +2,13 @@
 
 #include <ATen/Functions.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <thread>
 
 #include "transport/c10d/gloo_backend.h"
+#include "transport/call_report.h"
 #include "transport/courier.h"
 #include "transport/network.h"
 #include "transport/roll_call.h"
@@ -15,9 +17,15 @@
 namespace shardwise::detail {
 namespace {
 
+/// After this long, a waiting rank tells the store where it is, in case the wait times out.
+Deadline lateness(const Health& health) {
+  return Deadline(std::min(1.0, health.timeout_seconds() / 4));
+}
+
 /// What errands use. It outlives the link if one is abandoned.
 struct Connection {
-  c10::intrusive_ptr<c10d::Store> store;
+  c10::intrusive_ptr<c10d::Store> job_store;
+  c10::intrusive_ptr<c10d::Store> store;  // the group's own keys, on the same connection
   c10::intrusive_ptr<c10d::Backend> backend;
   std::atomic<int> awaited = -1;  // the member that a meeting is waiting on
 };
@@ -52,7 +60,8 @@ bool all_agree(Connection& connection, Digest digest) {
 /// another host shows only in the store, so a group that is not `local` keeps looking there.
 c10::intrusive_ptr<c10d::Store> call_roll(const c10::intrusive_ptr<c10d::Store>& store,
                                           const Members& members, const Health& health,
-                                          bool local) {
+                                          const CallLog& calls, bool local) {
+  std::optional late = lateness(health);
   const Deadline deadline(health.timeout_seconds());
   auto keys = c10::make_intrusive<c10d::PrefixStore>(members.key + "/gloo", store);
   RollCall roll(*keys, "roll", members.size());
@@ -64,7 +73,11 @@ c10::intrusive_ptr<c10d::Store> call_roll(const c10::intrusive_ptr<c10d::Store>&
     if (deadline.passed()) {
       std::vector<int> absent = roll.absentees();
       for (int& member : absent) member = members.ranks[member];
-      throw Stall(health.timeout_text(absent));
+      throw health.timeout(absent);
+    }
+    if (late && late->passed()) {
+      post_calls(*store, calls);
+      late.reset();
     }
     if (store->check({kFailureKey}) && !roll.is_complete()) {
       throw Stall(failed_first(store->get_to_str(kFailureKey)));
@@ -81,6 +94,8 @@ class GlooLink final : public Link {
 
   std::string name() const override { return "gloo"; }
   bool has_reduce_scatter() const override { return false; }
+
+  Clock::duration waited() const override { return waited_; }
 
   void meet(Digest digest) override {
     perform([connection = connection_, digest] {
@@ -104,11 +119,14 @@ class GlooLink final : public Link {
     attend(members_.ranks, kStoreGraceSeconds,
            [connection = connection_,
             members = Members{nullptr, members_.key, members_.ranks, members_.rank},
-            store = job.store, health = job.health,
-            local] { connection->store = call_roll(store->clone(), members, *health, local); });
+            store = job.store, health = job.health, calls = job.calls, local] {
+             connection->job_store = store->clone();
+             connection->store = call_roll(connection->job_store, members, *health, *calls, local);
+           });
     // Our own deadline comes first, so that it can name the absent ranks.
     const auto limit = Deadline(health_.timeout_seconds() + 4 * kStoreGraceSeconds).left();
-    attend({}, kStoreGraceSeconds,
+    roll_called_ = true;
+    attend(members_.ranks, kStoreGraceSeconds,
            [connection = connection_, rank = members_.rank, size = members_.size(), limit,
             master = local ? "127.0.0.1" : job.master_address] {
              connection->backend =
@@ -117,6 +135,8 @@ class GlooLink final : public Link {
   }
 
   void perform(std::function<void()> errand) {
+    const auto timed =
+        c10::make_scope_exit([&, start = Clock::now()] { waited_ += Clock::now() - start; });
     if (!courier_) connect();
     ++errands_;
     // Nobody is awaited by name: a rank may finish its part and go, and Gloo sees the rest.
@@ -127,13 +147,13 @@ class GlooLink final : public Link {
   void attend(std::span<const int> awaited, double grace, std::function<void()> errand) {
     Watch watch(health_);
     const Deadline deadline(health_.timeout_seconds() + grace);
-    const Deadline late(std::min(1.0, health_.timeout_seconds() / 4));
+    const Deadline late = lateness(health_);
     bool signed_in = false;
     try {
       courier_->run(std::move(errand), [&] {
         watch.check(awaited);
         if (errands_ > 0 && !signed_in && late.passed()) signed_in = sign_in();
-        if (deadline.passed()) throw Stall(health_.timeout_text(find_absent()));
+        if (deadline.passed()) throw health_.timeout(find_absent());
       });
     } catch (const Stall&) {
       throw;
@@ -150,6 +170,7 @@ class GlooLink final : public Link {
   bool sign_in() {
     try {
       connection_->store->set(waiting_key(members_.rank), std::to_string(errands_));
+      post_calls(*connection_->job_store, *members_.job->calls);
     } catch (const std::exception&) {
       return false;  // without the store, a timeout names nobody
     }
@@ -158,7 +179,9 @@ class GlooLink final : public Link {
 
   /// The members that never signed in to this errand, as far as the store can tell.
   std::vector<int> find_absent() const {
-    if (errands_ == 0) return {};
+    // A store that does not answer is most likely served by a rank 0 that is stopped.
+    std::vector<int> server(members_.job->store_lease.use_count() > 0 ? 1 : 0, 0);
+    if (errands_ == 0) return roll_called_ ? std::vector<int>{} : server;
     std::vector<std::pair<int, std::string>> keys;
     for (int rank = 0; rank < members_.size(); ++rank) {
       if (rank != members_.rank) keys.emplace_back(members_.ranks[rank], waiting_key(rank));
@@ -176,7 +199,7 @@ class GlooLink final : public Link {
             if (patience.passed()) throw Stall("the store does not answer");
           });
     } catch (const std::exception&) {
-      return {};
+      return server;
     }
     return *absent;
   }
@@ -202,6 +225,8 @@ class GlooLink final : public Link {
   Health& health_;
   std::shared_ptr<Connection> connection_ = std::make_shared<Connection>();
   std::optional<Courier> courier_;
+  Clock::duration waited_ = {};
+  bool roll_called_ = false;
   uint64_t errands_ = 0;  // since connecting; the same on all members
 };
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 
+#include "transport/deadline.h"
 #include "transport/signals.h"
 
 namespace shardwise::detail {
@@ -25,6 +26,8 @@ class Link {
   /// Whether the backend's reduce-scatter costs less than an all-reduce.
   virtual bool has_reduce_scatter() const = 0;
 
+  /// As `Transport::waited`.
+  virtual Clock::duration waited() const { return {}; }
   /// As `Transport::meet`.
   virtual void meet(Digest digest) = 0;
   /// On return the results may be used: by the host, or on a GPU by the current stream.

@@ -12,7 +12,6 @@
 #include <thread>
 
 #include "transport/courier.h"
-#include "transport/roll_call.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
@@ -127,7 +126,7 @@ class NcclHub {
           },
           [&] {
             watch.check(awaited);
-            if (watch.deadline().passed()) throw Stall(health.timeout_text({}));
+            if (watch.deadline().passed()) throw health.timeout({});
           });
     } catch (const std::exception& error) {
       throw Stall("NCCL: " + first_line(error));

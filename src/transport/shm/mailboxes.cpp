@@ -80,7 +80,7 @@ uint64_t Mailboxes::exchange(Digest digest, uint64_t extent) {
   bool agreed = true;
   for (int peer = 0; peer < size(); ++peer) {
     if (peer == rank_) continue;
-    if (!spin_for(peer)) sleep_until_all_arrive();
+    if (!spin_for(peer)) wait_for(peer);
     const Desk::Note& note = desk(peer).notes[round_ % 2];
     agreed &= note.digest == digest;
     extent = std::max(extent, note.extent);
@@ -94,11 +94,14 @@ bool Mailboxes::spin_for(int rank) const {
     if (has_arrived(rank)) return true;
     relax();
   }
-  for (const auto end = Clock::now() + kYieldTime; Clock::now() < end;) {
-    sched_yield();
-    if (has_arrived(rank)) return true;
-  }
   return false;
+}
+
+void Mailboxes::wait_for(int rank) {
+  const auto start = Clock::now();
+  while (!has_arrived(rank) && Clock::now() < start + kYieldTime) sched_yield();
+  if (!has_arrived(rank)) sleep_until_all_arrive();
+  waited_ += Clock::now() - start;
 }
 
 void Mailboxes::sleep_until_all_arrive() const {
@@ -121,7 +124,7 @@ void Mailboxes::sleep_until_all_arrive() const {
     if (now >= next_look) {
       watch.check(absent);
       if (gone >= 0) throw Stall(health_.trouble(absent).value_or(left_early(gone)));
-      if (watch.deadline().passed()) throw Stall(health_.timeout_text(absent));
+      if (watch.deadline().passed()) throw health_.timeout(absent);
       next_look = now + kPollInterval;
     }
     Desk& theirs = desk(awaited);

@@ -41,6 +41,9 @@ class Mailboxes {
   /// Throws `Disagreement` if the digests differ, and `Stall` if a rank will not come.
   uint64_t exchange(Digest digest, uint64_t extent = 0);
 
+  /// How long this rank has waited for others, not counting spins of a few microseconds.
+  Clock::duration waited() const { return waited_; }
+
   /// Tells peers that this rank will make no more calls. True for the last rank to do so.
   bool leave();
 
@@ -52,6 +55,7 @@ class Mailboxes {
   }
   bool has_arrived(int rank) const;
   bool spin_for(int rank) const;
+  void wait_for(int rank);
   void sleep_until_all_arrive() const;
 
   std::byte* desks_;
@@ -60,6 +64,7 @@ class Mailboxes {
   int rank_;
   std::vector<int> ranks_;
   const Health& health_;
+  Clock::duration waited_ = {};
   uint32_t round_ = 0;  // wraps around; only compared for equality
 };
 

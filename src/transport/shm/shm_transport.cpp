@@ -79,6 +79,7 @@ class ShmTransport final : public Transport {
 
   std::string name() const override { return "shm"; }
 
+  Clock::duration waited() const override { return boxes_.waited(); }
   void meet(Digest digest) override { boxes_.exchange(digest); }
 
   void all_reduce(Digest digest, const at::Tensor& in, const at::Tensor& out,

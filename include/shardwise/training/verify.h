@@ -1,0 +1,83 @@
+#pragma once
+
+#include <functional>
+#include <iosfwd>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardwise/layers/module_ref.h"
+#include "shardwise/parallel/process_group_manager.h"
+
+namespace shardwise {
+
+/// What `verify` found. It is the same on every rank.
+struct VerifyReport {
+  /// One thing that differs from the one-process twin.
+  struct Finding {
+    std::string name;     ///< A parameter or buffer, or "loss".
+    std::string problem;  ///< How it differs, and the likely cause.
+  };
+
+  /// The loss first, then the parameters in the model's order.
+  std::vector<Finding> findings;
+  /// The loss on this layout, averaged over the ranks.
+  double loss = 0;
+  /// The loss in one process.
+  double twin_loss = 0;
+  /// How many parameters' gradients were compared.
+  int64_t compared = 0;
+
+  /// Whether nothing differs.
+  bool ok() const { return findings.empty(); }
+  /// The report as lines of text.
+  std::string str() const;
+};
+
+/// Prints `report.str()`.
+std::ostream& operator<<(std::ostream& stream, const VerifyReport& report);
+
+namespace detail {
+
+/// A model, and a function that owns it and computes its loss.
+struct Trial {
+  ModuleRef model;
+  std::function<at::Tensor()> loss;
+};
+
+VerifyReport verify_trials(const std::function<Trial(const ProcessGroupManager&)>& make,
+                           const ProcessGroupManager& groups, std::optional<double> tolerance);
+
+}  // namespace detail
+
+/// Checks that a model has the loss and gradients of its one-process twin. All ranks call it, and
+/// each builds the whole twin, so give it a small configuration.
+///
+/// `make_model(groups)` returns a `shared_ptr` or holder. `compute_loss(model, groups)` makes the
+/// whole batch, takes this rank's share, and returns the loss without calling `backward()`. Both
+/// must use only the manager that they are given. They draw the same random numbers on every rank
+/// and in the twin, and the generators are put back afterwards.
+///
+/// `tolerance` is relative to each gradient's norm: by default 1e-8 for float64 parameters, 1e-3
+/// for float32 and 0.05 for 16 bits.
+///
+///     auto report = sw::verify(make_model, compute_loss, groups);
+///     if (!report.ok()) std::cerr << report;
+template <typename MakeModel, typename ComputeLoss>
+VerifyReport verify(MakeModel&& make_model, ComputeLoss&& compute_loss,
+                    const ProcessGroupManager& groups,
+                    std::optional<double> tolerance = std::nullopt) {
+  const auto make = [&](const ProcessGroupManager& over) {
+    auto model = make_model(over);
+    return detail::Trial{model, [&compute_loss, &over, model]() mutable -> at::Tensor {
+                           if constexpr (requires { compute_loss(model, over); }) {
+                             return compute_loss(model, over);
+                           } else {
+                             return compute_loss(*model, over);
+                           }
+                         }};
+  };
+  return detail::verify_trials(make, groups, tolerance);
+}
+
+}  // namespace shardwise

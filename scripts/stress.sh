@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# stress.sh BUILD_FOLDER [PART...]: the checks that are too slow for CI. ./run stress calls it.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+build=$1
+shift
+[[ $# -gt 0 ]] || set -- faults sanitizers
+
+for part in "$@"; do
+  case $part in
+    faults)
+      cmake --build "$build" --parallel "$(nproc)"
+      SHARDWISE_STRESS=1 ctest --test-dir "$build" --verbose --no-tests=error -R '^(stress|threads|fuzz)'
+      ;;
+    sanitizers)
+      cmake -S . -B "$build/sanitized" --log-level=NOTICE -DCMAKE_BUILD_TYPE=Release \
+        -DCMAKE_CXX_FLAGS_RELEASE='-O1 -gline-tables-only' \
+        -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all'
+      cmake --build "$build/sanitized" --parallel "$(nproc)"
+      UBSAN_OPTIONS=print_stacktrace=1 LSAN_OPTIONS=suppressions=$PWD/tests/leaks.supp:print_suppressions=0 \
+        ctest --test-dir "$build/sanitized" --output-on-failure --no-tests=error
+      ;;
+    *) echo "There is no part '$part'; give faults or sanitizers." >&2 && exit 2 ;;
+  esac
+done
+echo "The stress checks passed."

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+
+#include <utility>
+#include <vector>
+
+#include "shardwise/parallel/group.h"
+
+namespace shardwise::detail {
+
+/// A copy of the state of `device`'s default generator, as bytes on the CPU.
+at::Tensor generator_state(c10::Device device);
+void set_generator_state(c10::Device device, const at::Tensor& state);
+
+/// The default generators of the CPU and of `devices`, as they were when this was made.
+class RandomState {
+ public:
+  explicit RandomState(const std::vector<c10::Device>& devices);
+
+  /// Takes the states of the group's first rank.
+  void broadcast(const Group& group) const;
+  void restore() const;
+
+ private:
+  std::vector<std::pair<c10::Device, at::Tensor>> states_;
+};
+
+}  // namespace shardwise::detail

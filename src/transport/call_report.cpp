@@ -1,0 +1,70 @@
+#include "transport/call_report.h"
+
+#include <algorithm>
+#include <map>
+
+#include "transport/courier.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+constexpr size_t kMostReported = 16;
+
+std::string calls_key(int rank) { return concat("calls/", rank); }
+
+std::map<int, std::string> fetch_posted(const Job& job, const std::vector<int>& ranks) {
+  if (ranks.empty()) return {};
+  const auto posted = std::make_shared<std::map<int, std::string>>();
+  const Deadline patience(1);
+  try {
+    Courier().run(
+        [posted, ranks, shared = job.store] {
+          const auto store = shared->clone();
+          for (const int rank : ranks) {
+            if (store->check({calls_key(rank)}))
+              (*posted)[rank] = store->get_to_str(calls_key(rank));
+          }
+        },
+        [&] {
+          if (patience.passed()) throw Stall("the store does not answer");
+        });
+  } catch (const std::exception&) {
+    return {};
+  }
+  return *posted;
+}
+
+}  // namespace
+
+void post_calls(c10d::Store& store, const CallLog& log) {
+  for (const int rank : log.readable()) {
+    if (const std::string calls = log.read(rank); !calls.empty()) store.set(calls_key(rank), calls);
+  }
+}
+
+std::string report_calls(const Members& members, std::span<const int> absent) {
+  const Job& job = *members.job;
+  const std::vector<int> neighbours = job.calls->readable();
+  std::map<int, std::string> calls;
+  std::vector<int> distant;
+  for (const auto ranks :
+       {absent, std::span(&job.rank, 1), std::span(members.ranks), std::span(neighbours)}) {
+    for (const int rank : ranks) {
+      if (calls.size() == kMostReported || calls.contains(rank)) continue;
+      calls[rank] = job.calls->read(rank);
+      if (calls[rank].empty()) distant.push_back(rank);
+    }
+  }
+  const auto posted = fetch_posted(job, distant);
+  for (const int rank : distant) {
+    calls[rank] = posted.contains(rank)
+                      ? posted.at(rank) + "    (as of its host's last long wait)\n"
+                      : "    unknown: it is on another host, which has reported nothing\n";
+  }
+  std::string report = "The last calls, oldest first:\n" + list_by_rank(calls, ":\n");
+  report.pop_back();
+  return report;
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,49 @@
+# Small programs without LibTorch that have a sanitizer of their own.
+
+include(CheckCXXSourceCompiles)
+function(check_sanitizer name source result)
+  set(CMAKE_REQUIRED_FLAGS -fsanitize=${name})
+  set(CMAKE_REQUIRED_LINK_OPTIONS -fsanitize=${name})
+  set(CMAKE_REQUIRED_QUIET ON)
+  check_cxx_source_compiles("${source}" ${result})
+  if(NOT ${result})
+    message(NOTICE "Shardwise leaves out the tests that need -fsanitize=${name}.")
+  endif()
+endfunction()
+
+# The program's first source is its own. The rest are the library's, which are linted there.
+function(add_sanitized name sanitizer main)
+  add_library(${name}_parts OBJECT ${ARGN})
+  set_target_properties(${name}_parts PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  target_include_directories(${name}_parts PUBLIC . ../src ../include)
+  target_compile_options(${name}_parts PUBLIC -fsanitize=${sanitizer} -fno-sanitize-recover=all -O1 -g1)
+  target_link_libraries(${name}_parts PUBLIC Threads::Threads nlohmann_json::nlohmann_json)
+  add_executable(${name} ${main})
+  target_link_libraries(${name} PRIVATE ${name}_parts)
+  target_link_options(${name} PRIVATE -fsanitize=${sanitizer})
+endfunction()
+
+check_sanitizer(thread "int main() {}" has_thread_sanitizer)
+if(has_thread_sanitizer)
+  set(protocol board.cpp health.cpp shm/algorithms.cpp shm/outbox_writer.cpp
+    shm/segment.cpp shm/kernels.cpp)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND protocol shm/kernels_avx2.cpp shm/kernels_avx512.cpp)  # as portable code, here
+  endif()
+  list(TRANSFORM protocol PREPEND ../src/transport/)
+  set(mailboxes ${PROJECT_SOURCE_DIR}/src/transport/shm/mailboxes.cpp)
+  add_sanitized(threads_as_ranks thread transport/threads_as_ranks.cpp ${protocol} ${mailboxes})
+  add_test(NAME threads COMMAND threads_as_ranks)
+
+  # The planted race: the same protocol, except that waiting for a peer does not order its buffer.
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${mailboxes})
+  file(READ ${mailboxes} source)
+  string(REPLACE memory_order_acquire memory_order_relaxed source "${source}")
+  file(CONFIGURE OUTPUT racy_mailboxes.cpp CONTENT "${source}" @ONLY)
+  add_sanitized(racy_ranks thread transport/threads_as_ranks.cpp ${protocol}
+    ${CMAKE_CURRENT_BINARY_DIR}/racy_mailboxes.cpp)
+  set_target_properties(racy_ranks PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_test(NAME threads.planted_race COMMAND racy_ranks)
+  set_tests_properties(threads.planted_race PROPERTIES ENVIRONMENT TSAN_OPTIONS=halt_on_error=1
+    PASS_REGULAR_EXPRESSION "ThreadSanitizer: data race")
+endif()

@@ -1,0 +1,163 @@
+#include "support/stress.h"
+
+#include <csignal>
+#include <random>
+#include <set>
+#include <thread>
+
+#include "support/errors.h"
+#include "support/job.h"
+#include "util/text.h"
+
+namespace {
+
+namespace fs = std::filesystem;
+using shardwise::detail::concat;
+using testing::Each;
+using testing::Lt;
+
+std::set<fs::path> segments() {
+  std::set<fs::path> found;
+  for (const auto& entry : fs::directory_iterator("/dev/shm")) {
+    if (entry.path().filename().string().starts_with("shardwise-")) found.insert(entry);
+  }
+  return found;
+}
+
+/// One job in which one rank goes wrong. All follows from the round's number.
+class FaultRound {
+ public:
+  explicit FaultRound(int round) : random_(round) {
+    fault_ = std::array{"kill", "throw", "mismatch", "stop", "return", "exit"}[round % 6];
+    backend_ = (round + round / 6) % 2 == 0 ? "shm" : "gloo";
+    ranks_ = 2 + pick(3);
+    victim_ = pick(ranks_);
+    has_launcher_ = pick(3) == 0;
+    during_start_up_ = fault_ == "kill" && pick(4) == 0;
+    // Without a timeout, only noticing the fault can end a wait.
+    const std::string timeout = fault_ == "stop" || during_start_up_ ? "4" : "never";
+    command_ = scenario("faulty_mix",
+                        concat("{backend: ", backend_, ", timeout_seconds: ", timeout,
+                               ranks_ == 4 ? ", tensor: 2}" : "}"),
+                        {concat(round), fault_, concat(victim_),
+                         concat(during_start_up_ ? -1
+                                : pick(2) == 0   ? pick(3)
+                                                 : pick(200)),
+                         concat(pick(20'000))});
+  }
+
+  std::string describe() const {
+    return concat(has_launcher_ ? "launched" : "bare", " x ", ranks_, ": ",
+                  shardwise::detail::join(command_, " "));
+  }
+  bool during_start_up() const { return during_start_up_; }
+
+  /// Returns the seconds from the fault until the last rank had dropped its groups, if that is due
+  /// at once.
+  double play() {
+    const std::string output = has_launcher_ ? play_launched() : play_bare();
+    SCOPED_TRACE(output);
+    EXPECT_THAT(output, testing::Not(Mentions("WRONG")));
+    for (const double id : numbers_after(output, "process ")) {
+      EXPECT_FALSE(is_running(static_cast<pid_t>(id)));
+      // LLVM's OpenMP leaves this behind when its process is killed.
+      fs::remove(concat("/dev/shm/__KMP_REGISTERED_LIB_", static_cast<pid_t>(id), "_", getuid()));
+    }
+    if (fault_ == "mismatch") EXPECT_GE(numbers_after(output, "noticed by ").size(), 2U);
+    if (fault_ == "mismatch" || fault_ == "stop" || during_start_up_) return 0;
+    double latest = 0;
+    for (const double end : numbers_after(output, "groups gone at ")) {
+      latest = std::max(latest, end - numbers_after(output, "fault at ").at(0));
+    }
+    EXPECT_LT(latest, 2);
+    return latest;
+  }
+
+ private:
+  int pick(int choices) { return static_cast<int>(random_() % choices); }
+
+  void expect_cause(const std::string& output) const {
+    if (during_start_up_) return;  // it may not have come far enough to have a name
+    if (fault_ == "stop") {
+      EXPECT_THAT(output, Mentions("timed out after 4 s", "The last calls"));
+    } else {
+      const std::string how = fault_ == "throw"    ? " threw"
+                              : fault_ == "return" ? " left early"
+                                                   : " died";
+      EXPECT_THAT(output, testing::AnyOf(Mentions(concat("rank ", victim_, how)),
+                                         Mentions(concat("the job failed: rank ", victim_))));
+    }
+  }
+
+  std::string play_launched() const {
+    const Outcome outcome = Process(launched(ranks_, command_)).finish(60);
+    EXPECT_EQ(outcome.code == 0, fault_ == "mismatch") << outcome.output;
+    if (fault_ != "mismatch") expect_cause(outcome.output);
+    return outcome.output;
+  }
+
+  std::string play_bare() const {
+    BareJob job(ranks_, command_);
+    std::string all;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (rank == victim_) continue;
+      const Outcome outcome = job[rank].finish(60);
+      all += outcome.output;
+      EXPECT_EQ(outcome.code, fault_ == "mismatch" ? 0 : 1) << outcome.output;
+      if (fault_ == "mismatch") continue;
+      EXPECT_THAT(outcome.output, Mentions("PeerError"));
+      expect_cause(outcome.output);
+    }
+    if (fault_ == "stop") job[victim_].signal(SIGKILL);
+    return all + job[victim_].finish(60).output;
+  }
+
+  std::mt19937 random_;
+  std::string fault_, backend_;
+  int ranks_, victim_;
+  bool has_launcher_, during_start_up_;
+  Command command_;
+};
+
+TEST(Stress, FaultsAtRandomRanksAndMomentsLeaveNothingBehind) {
+  const auto before = segments();
+  const auto none_is_new = [&] { return std::ranges::includes(before, segments()); };
+  double slowest = 0;
+  for (int round = 0; round < stress_count(12, 200); ++round) {
+    FaultRound job(round);
+    SCOPED_TRACE(job.describe());
+    slowest = std::max(slowest, job.play());
+    // What a killed start-up leaves is the next job's to remove.
+    if (job.during_start_up()) ASSERT_EQ(run(launched(2, scenario("sums", "{}", {"1"}))).code, 0);
+    // Another test's job has a segment for as long as it starts up.
+    for (int look = 0; look < 3000 && !none_is_new(); ++look) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    ASSERT_TRUE(none_is_new());
+  }
+  std::cout << "The slowest rank had failed and unwound " << slowest << " s after a fault.\n";
+}
+
+TEST(Stress, ASoakOnOverlappingGroupsIsExactAndFlat) {
+  for (const auto& [backend, calls] :
+       {std::pair{"shm", stress_count(3000, 100'000)}, {"gloo", stress_count(500, 20'000)}}) {
+    const std::string layout =
+        concat("{backend: ", backend,
+               ", tensor: 2, axes: {h: 2}, groups: {plane: [tensor, h], batch: [data, h]}}");
+    // AddressSanitizer holds freed memory back, which would look like growth.
+    const auto outcome =
+        Process(launched(8, scenario("soak", layout, {concat(calls)})),
+                {{"ASAN_OPTIONS", "quarantine_size_mb=0:allocator_release_to_os_interval_ms=0"}})
+            .finish(1800);
+    std::cout << calls << " calls on " << backend << ":\n" << outcome.output;
+    EXPECT_EQ(outcome.code, 0);
+    EXPECT_THAT(outcome.output, testing::Not(Mentions("WRONG")));
+    EXPECT_THAT(numbers_after(outcome.output, "descriptors "),
+                testing::AllOf(testing::SizeIs(8), Each(0)));
+    EXPECT_THAT(numbers_after(outcome.output, "heap "), Each(Lt(1 << 20)));
+    // The heap keeps freed pages, so this also grows with the largest tensors so far.
+    EXPECT_THAT(numbers_after(outcome.output, "resident "), Each(Lt(64 << 20)));
+  }
+}
+
+}  // namespace
