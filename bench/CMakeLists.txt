@@ -3,3 +3,6 @@ target_include_directories(bench_all_reduce PRIVATE ../src)
 
 shardwise_add_program(bench_model_memory model_memory.cpp)
 target_link_libraries(bench_model_memory PRIVATE example_model)
+
+shardwise_add_program(bench_checkpoint checkpoint.cpp)
+target_link_libraries(bench_checkpoint PRIVATE example_model)

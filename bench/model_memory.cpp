@@ -6,22 +6,13 @@
 #include <malloc.h>
 
 #include <cstdio>
-#include <fstream>
 
 #include "model.h"
+#include "process_memory.h"
 
 namespace sw = shardwise;
 
 namespace {
-
-/// A figure from /proc/self/status, in bytes.
-int64_t status_bytes(const std::string& key) {
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with(key + ":")) return std::stoll(line.substr(key.size() + 1)) * 1024;
-  }
-  throw std::runtime_error("the kernel reports no " + key);
-}
 
 int64_t allocated_bytes() {
   const auto heap = mallinfo2();

@@ -39,7 +39,7 @@ echo "Built in $SECONDS s."
 absent='^$'
 command -v mpirun >/dev/null || absent+='|^mpirun$'
 command -v ip >/dev/null || absent+='|^namespaces$'
-python3 -c 'import transformers' 2>/dev/null || absent+='|^python.models$'
+python3 -c 'import transformers' 2>/dev/null || absent+='|^python.(models|checkpoint)$'
 [[ $absent == '^$' ]] || echo "Left out for lack of mpirun, ip or transformers: ${absent#*|}"
 ctest --test-dir $build --output-on-failure --no-tests=error --parallel "$(nproc)" \
   --exclude-regex "$absent" "$@"

@@ -19,7 +19,9 @@ from tokenizers import Tokenizer
 DEFAULT_LAYOUT = Path(__file__).resolve().parent.parent / "configs" / "tensor_all.yaml"
 MODEL_FILES = [
     "config.json",
+    "generation_config.json",
     "tokenizer.json",
+    "tokenizer_config.json",
     "model*.safetensors",
     "model.safetensors.index.json",
 ]
@@ -61,7 +63,7 @@ def run_tasks(
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(prog="./run lm", description=__doc__, allow_abbrev=False)
-    parser.add_argument("task", choices=["generate", "score", "finetune"])
+    parser.add_argument("task", choices=["generate", "score", "finetune", "verify"])
     parser.add_argument("model", help="a hub name, such as openai-community/gpt2, or a folder")
     parser.add_argument("-n", "--ranks", type=int, default=2)
     parser.add_argument("--layout", type=Path, default=DEFAULT_LAYOUT)
@@ -92,6 +94,8 @@ def run(arguments: argparse.Namespace, options: list[str]) -> None:
     for task, result in zip(tasks, results, strict=True):
         if task == "generate":
             print(tokenizer.decode(ids["prompt"] + result))
+        elif task == "verify":
+            print(result, end="")
         elif task == "score":
             print(
                 f"{len(ids['text'])} tokens, loss {result:.4f}, perplexity {math.exp(result):.2f}"

@@ -10,7 +10,9 @@ for part in "$@"; do
   case $part in
     faults)
       cmake --build "$build" --parallel "$(nproc)"
-      SHARDWISE_STRESS=1 ctest --test-dir "$build" --verbose --no-tests=error -R '^(stress|threads|fuzz)'
+      SHARDWISE_STRESS=1 ctest --test-dir "$build" --verbose --no-tests=error -R '^(stress|threads)'
+      (cd "$build/tests" && ../bin/fuzz_parsers -max_total_time=90 -verbosity=0 -print_final_stats=1 \
+        corpus "$OLDPWD/tests/safetensors/seeds")
       ;;
     sanitizers)
       cmake -S . -B "$build/sanitized" --log-level=NOTICE -DCMAKE_BUILD_TYPE=Release \

@@ -9,7 +9,10 @@ add_library(shardwise_core OBJECT
   launch/environment.cpp
   parallel/call_queue.cpp
   safetensors/header.cpp
+  safetensors/manifest.cpp
+  safetensors/output_file.cpp
   safetensors/reader.cpp
+  safetensors/save_folder.cpp
   transport/board.cpp
   transport/call_log.cpp
   transport/courier.cpp
@@ -43,6 +46,7 @@ add_library(shardwise SHARED
   launch/rendezvous.cpp
   launch/store.cpp
   launch/store_server.cpp
+  layers/archive.cpp
   layers/check_replicas.cpp
   layers/dropout.cpp
   layers/embedding.cpp
@@ -78,13 +82,24 @@ add_library(shardwise SHARED
   parallel/vocabulary.cpp
   training/adamw.cpp
   training/buckets.cpp
+  training/checkpoint/all_ranks.cpp
+  training/checkpoint/checkpoint.cpp
+  training/checkpoint/loader.cpp
+  training/checkpoint/name_rules.cpp
+  training/checkpoint/optimizer_kinds.cpp
+  training/checkpoint/optimizer_state.cpp
+  training/checkpoint/piece_gather.cpp
+  training/checkpoint/replica_drift.cpp
+  training/checkpoint/save_plan.cpp
+  training/checkpoint/saved_generators.cpp
+  training/checkpoint/saved_values.cpp
+  training/checkpoint/slice_reader.cpp
+  training/checkpoint/writer.cpp
   training/clip_grad_norm.cpp
   training/diagnosis.cpp
   training/distributed_data_parallel.cpp
-  training/load_safetensors.cpp
   training/recompute.cpp
   training/sampler.cpp
-  training/slice_reader.cpp
   training/sync_gradients.cpp
   training/verify.cpp
   transport/c10d/c10d_transport.cpp

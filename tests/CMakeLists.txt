@@ -36,12 +36,15 @@ add_test_program(rank_tests
   support/ranks.cpp
   support/tensors.cpp
   training/adamw_test.cpp
+  training/checkpoint_test.cpp
   training/clip_test.cpp
   training/gradients_test.cpp
   training/layouts_test.cpp
   training/recompute_test.cpp
+  training/resume_test.cpp
   training/safetensors_test.cpp
   training/sampler_test.cpp
+  training/save_safetensors_test.cpp
   training/verify_test.cpp)
 if(with_nccl)
   target_sources(rank_tests PRIVATE parallel/cuda_test.cpp)
@@ -70,6 +73,7 @@ add_test_program(job_tests
   support/process.cpp
   tools/command_test.cpp
   tools/cores_test.cpp
+  training/interrupted_save_test.cpp
   training/programs_test.cpp
   transport/failure_test.cpp
   transport/outbox_writer_test.cpp
@@ -78,8 +82,8 @@ add_test_program(job_tests
   transport/stress_test.cpp)
 target_link_libraries(job_tests PRIVATE GTest::gtest_main)
 
-add_test_program(scenarios scenarios/failing.cpp scenarios/healthy.cpp scenarios/main.cpp
-  scenarios/stress.cpp scenarios/training.cpp)
+add_test_program(scenarios scenarios/checkpoints.cpp scenarios/failing.cpp scenarios/healthy.cpp
+  scenarios/main.cpp scenarios/stress.cpp scenarios/training.cpp)
 target_precompile_headers(scenarios REUSE_FROM test_pch)
 
 include(sanitized.cmake)

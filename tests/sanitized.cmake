@@ -47,3 +47,13 @@ if(has_thread_sanitizer)
   set_tests_properties(threads.planted_race PROPERTIES ENVIRONMENT TSAN_OPTIONS=halt_on_error=1
     PASS_REGULAR_EXPRESSION "ThreadSanitizer: data race")
 endif()
+
+check_sanitizer(fuzzer,address,undefined
+  "extern \"C\" int LLVMFuzzerTestOneInput(const unsigned char*, unsigned long) { return 0; }" has_fuzzer)
+if(has_fuzzer)
+  add_sanitized(fuzz_parsers fuzzer,address,undefined safetensors/fuzz_parsers.cpp
+    ../src/safetensors/header.cpp ../src/safetensors/manifest.cpp)
+  file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/corpus)
+  add_test(NAME fuzz
+    COMMAND fuzz_parsers -seed=1 -runs=20000 corpus ${CMAKE_CURRENT_SOURCE_DIR}/safetensors/seeds)
+endif()

@@ -38,6 +38,17 @@ struct Config {
   double rope_theta = 10000;
   std::optional<RopeScaling> rope_scaling = {};
 
+  /// The smallest published GPT-2.
+  static Config gpt2() {
+    return {.vocabulary = 50257,
+            .context = 1024,
+            .blocks = 12,
+            .width = 768,
+            .hidden = 3072,
+            .heads = 12,
+            .key_value_heads = 12,
+            .head_width = 64};
+  }
   /// Reads a config.json of transformers 4 or 5. Throws, naming the key, on what it cannot run.
   static Config from_file(const std::filesystem::path& path);
 };

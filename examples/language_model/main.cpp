@@ -18,13 +18,14 @@ using torch::Tensor;
 struct Settings {
   std::filesystem::path folder;
   std::vector<std::string> tasks;
-  std::filesystem::path layout, input, output, logits;
+  std::filesystem::path layout, input, output, logits, checkpoint, exported;
   int64_t new_tokens = 32;
   int64_t top_k = 1;
   double temperature = 1;
   int64_t window = 128;
   int64_t batch = 4;
   int64_t steps = 5;
+  int64_t save_every = 100;
   double learning_rate = 1e-4;
   uint64_t seed = 0;
   bool bfloat16 = false;
@@ -79,7 +80,7 @@ class Runner {
     sw::AdamW optimizer(sw::parameters(model_),
                         torch::optim::AdamWOptions(settings_.learning_rate));
     Json losses = Json::array();
-    for (int64_t step = 0; step < settings_.steps; ++step) {
+    for (int64_t step = resume(optimizer); step < settings_.steps; ++step) {
       const Tensor rows =
           (torch::arange(settings_.batch) + step * settings_.batch) % windows.size(0);
       const Tensor loss = model_->loss(windows.index_select(0, rows));
@@ -89,11 +90,43 @@ class Runner {
       optimizer.zero_grad();
       losses.push_back(loss.item<double>());
       if (is_first()) std::printf("step %ld  loss %.4f\n", step + 1, loss.item<double>());
+      const bool due = (step + 1) % settings_.save_every == 0 || step + 1 == settings_.steps;
+      if (due && !settings_.checkpoint.empty()) {
+        sw::save(settings_.checkpoint, model_, optimizer, groups_, {{"step", step + 1}});
+      }
     }
+    if (!settings_.exported.empty())
+      lm::export_model(settings_.exported, model_, groups_, settings_.folder);
     return losses;
   }
 
+  /// Compares one batch's loss and gradients with those of one process.
+  Json verify() {
+    const Tensor batch = text().slice(0, 0, window_ + 1).repeat({settings_.batch, 1});
+    const auto report = sw::verify(
+        [&](const sw::ProcessGroupManager& over) {
+          return lm::load_model(settings_.folder, over, settings_.options);
+        },
+        [&](lm::Model& model, const auto&) { return model->loss(batch); }, groups_);
+    if (!report.ok()) throw std::runtime_error(report.str());
+    return report.str();
+  }
+
  private:
+  /// The number of steps that the checkpoint has behind it, if there is one.
+  int64_t resume(sw::AdamW& optimizer) {
+    if (settings_.checkpoint.empty()) return 0;
+    // Saving at once shows a folder that cannot be used before any work is done.
+    if (!sw::has_checkpoint(settings_.checkpoint)) {
+      sw::save(settings_.checkpoint, model_, optimizer, groups_, {{"step", 0}});
+      return 0;
+    }
+    const int64_t step =
+        sw::load(settings_.checkpoint, model_, optimizer, groups_).at("step").toInt();
+    if (is_first()) std::printf("resuming after step %ld\n", step);
+    return step;
+  }
+
   std::vector<int64_t> ids_of(const char* key) const {
     return input_.value(key, std::vector<int64_t>{});
   }
@@ -127,7 +160,7 @@ void add_options(CLI::App& app, Settings& settings) {
   app.add_option("folder", settings.folder, "With config.json and safetensors")->required();
   app.add_option("tasks", settings.tasks, "Done in the order given")
       ->required()
-      ->check(CLI::IsMember({"generate", "score", "finetune"}));
+      ->check(CLI::IsMember({"generate", "score", "finetune", "verify"}));
   app.add_option("--layout", settings.layout)->required();
   app.add_option("--input", settings.input, R"(JSON with the ids of "prompt", "text" and "stops")")
       ->required()
@@ -142,6 +175,12 @@ void add_options(CLI::App& app, Settings& settings) {
   app.add_option("--batch", settings.batch, "Rows on all ranks together")
       ->check(CLI::PositiveNumber);
   app.add_option("--steps", settings.steps)->check(CLI::PositiveNumber);
+  app.add_option("--checkpoint", settings.checkpoint,
+                 "finetune: a folder to save to, and to resume from");
+  app.add_option("--save-every", settings.save_every, "Steps between saves")
+      ->check(CLI::PositiveNumber);
+  app.add_option("--export", settings.exported,
+                 "finetune: a folder for the result, for transformers");
   app.add_option("--learning-rate", settings.learning_rate)->check(CLI::NonNegativeNumber);
   app.add_option("--dropout", settings.options.dropout)->check(CLI::Range(0.0, 1.0));
   app.add_option("--seed", settings.seed);
@@ -164,6 +203,7 @@ int main(int argc, char** argv) try {
   for (const std::string& task : settings.tasks) {
     results.push_back(task == "generate" ? runner.generate()
                       : task == "score"  ? runner.score()
+                      : task == "verify" ? runner.verify()
                                          : runner.finetune());
   }
   if (runner.is_first() && !(std::ofstream(settings.output) << results << std::flush)) {

@@ -55,4 +55,8 @@ TORCH_MODULE(Model);
 Model load_model(const std::filesystem::path& folder, const sw::ProcessGroupManager& groups,
                  const Options& options = {});
 
+/// Writes the model as transformers saves one, with the config and tokenizer of `source`.
+void export_model(const std::filesystem::path& folder, const Model& model,
+                  const sw::ProcessGroupManager& groups, const std::filesystem::path& source);
+
 }  // namespace lm

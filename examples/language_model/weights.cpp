@@ -1,50 +1,48 @@
-// Where transformers' tensors go in the model.
+// Where transformers' tensors go in the model, and back.
 
-#include <regex>
+#include <fstream>
+#include <nlohmann/json.hpp>
 
 #include "model.h"
 
 namespace lm {
 namespace {
 
-/// `from` is a regular expression for a whole name, and `to` may use its groups.
-struct Rule {
-  std::string from;
-  std::string to;  // empty: skip
-  bool transpose = false;
-  std::optional<int64_t> first_row = {};
-};
+namespace fs = std::filesystem;
 
-std::vector<Rule> gpt2_rules() {
-  const std::string body = R"((?:transformer\.)?)";
-  const std::string block = body + R"(h\.(\d+)\.)";
-  std::vector<Rule> rules = {{body + R"(wte\.weight)", "tokens.weight"},
-                             {body + R"(wpe\.weight)", "positions.weight"},
-                             {body + R"(ln_f\.(\w+))", "norm.$1"},
-                             {block + R"(ln_1\.(\w+))", "blocks.$1.attention_norm.$2"},
-                             {block + R"(ln_2\.(\w+))", "blocks.$1.mlp_norm.$2"},
-                             {block + R"(attn\.(bias|masked_bias))", ""}};  // causal masks
-  for (const auto& [theirs, ours] : {std::pair{"attn.c_attn", "attention.qkv"},
-                                     {"attn.c_proj", "attention.out"},
-                                     {"mlp.c_fc", "mlp.up"},
-                                     {"mlp.c_proj", "mlp.down"}}) {
-    rules.push_back(
-        {block + theirs + R"(\.weight)", c10::str("blocks.$1.", ours, ".weight"), true});
-    rules.push_back({block + theirs + R"(\.bias)", c10::str("blocks.$1.", ours, ".bias")});
+sw::TensorNames gpt2_names() {
+  sw::TensorNames names;
+  for (const std::string body : {"transformer.", ""}) {  // the first is how it is saved
+    const std::string block = body + "h.*.";
+    names.insert(names.end(), {{body + "wte.weight", "tokens.weight"},
+                               {body + "wpe.weight", "positions.weight"},
+                               {body + "ln_f.*", "norm.*"},
+                               {block + "ln_1.*", "blocks.*.attention_norm.*"},
+                               {block + "ln_2.*", "blocks.*.mlp_norm.*"},
+                               {block + "attn.bias", ""},  // causal masks
+                               {block + "attn.masked_bias", ""}});
+    for (const auto& [theirs, ours] : {std::pair{"attn.c_attn", "attention.qkv"},
+                                       {"attn.c_proj", "attention.out"},
+                                       {"mlp.c_fc", "mlp.up"},
+                                       {"mlp.c_proj", "mlp.down"}}) {
+      names.push_back({block + theirs + ".weight", c10::str("blocks.*.", ours, ".weight"), true});
+      names.push_back({block + theirs + ".bias", c10::str("blocks.*.", ours, ".bias")});
+    }
   }
-  return rules;
+  return names;
 }
 
-std::vector<Rule> llama_rules(const Config& config) {
-  const std::string block = R"(model\.layers\.(\d+)\.)";
+sw::TensorNames llama_names(const Config& config) {
   const int64_t queries = config.heads * config.head_width;
   const int64_t keys = config.key_value_heads * config.head_width;
-  const auto part = [&](const char* theirs, const char* ours, std::optional<int64_t> row = {}) {
-    return Rule{block + theirs + R"(\.(\w+))", c10::str("blocks.$1.", ours, ".$2"), false, row};
+  const auto part = [](const char* theirs, const char* ours, std::optional<int64_t> row = {}) {
+    return sw::TensorName{c10::str("model.layers.*.", theirs, ".*"),
+                          c10::str("blocks.*.", ours, ".*"), false, row};
   };
-  return {{R"(model\.embed_tokens\.weight)", "tokens.weight"},
-          {R"(model\.norm\.weight)", "norm.weight"},
-          {R"(.*rotary_emb\.inv_freq)", ""},
+  return {{"model.embed_tokens.weight", "tokens.weight"},
+          {"model.norm.weight", "norm.weight"},
+          {"model.rotary_emb.inv_freq", ""},
+          {"model.layers.*.self_attn.rotary_emb.inv_freq", ""},
           part("input_layernorm", "attention_norm"),
           part("post_attention_layernorm", "mlp_norm"),
           part("self_attn.q_proj", "attention.qkv", 0),
@@ -57,26 +55,20 @@ std::vector<Rule> llama_rules(const Config& config) {
 }
 
 sw::TensorNames names_for(const Config& config) {
-  auto rules = config.family == Family::Gpt2 ? gpt2_rules() : llama_rules(config);
-  rules.push_back({R"(lm_head\.weight)", "head.weight"});
-  std::vector<std::regex> patterns;
-  patterns.reserve(rules.size());
-  for (const Rule& rule : rules) patterns.emplace_back(rule.from);
-  return [rules, patterns](const std::string& name) -> std::optional<sw::TensorName> {
-    // std::regex recurses on each letter, and no real name is this long.
-    for (size_t i = 0; i < rules.size() && name.size() < 1000; ++i) {
-      std::smatch match;
-      if (!std::regex_match(name, match, patterns[i])) continue;
-      if (rules[i].to.empty()) return std::nullopt;
-      return sw::TensorName{match.format(rules[i].to), rules[i].transpose, rules[i].first_row};
-    }
-    return sw::TensorName{name};
-  };
+  auto names = config.family == Family::Gpt2 ? gpt2_names() : llama_names(config);
+  names.push_back({"lm_head.weight", "head.weight"});
+  return names;
+}
+
+void write_text(const fs::path& path, const std::string& text) {
+  if (!(std::ofstream(path, std::ios::binary) << text << std::flush)) {
+    throw std::runtime_error("cannot write " + path.string());
+  }
 }
 
 }  // namespace
 
-Model load_model(const std::filesystem::path& folder, const sw::ProcessGroupManager& groups,
+Model load_model(const fs::path& folder, const sw::ProcessGroupManager& groups,
                  const Options& options) {
   const Config config = Config::from_file(folder / "config.json");
   const sw::SkipInit skip;
@@ -84,6 +76,21 @@ Model load_model(const std::filesystem::path& folder, const sw::ProcessGroupMana
   sw::load_safetensors(folder, model, groups, names_for(config));
   model->to(groups.device());
   return model;
+}
+
+void export_model(const fs::path& folder, const Model& model, const sw::ProcessGroupManager& groups,
+                  const fs::path& source) {
+  sw::save_safetensors(folder, model, groups, names_for(model->config));
+  if (groups.world().rank() != 0) return;
+  auto config = nlohmann::json::parse(std::ifstream(source / "config.json"));
+  config["dtype"] = config["torch_dtype"] =
+      c10::getDtypeNames(model->tokens->weight.scalar_type()).first;
+  write_text(folder / "config.json", config.dump(2) + "\n");
+  for (const char* name : {"generation_config.json", "tokenizer.json", "tokenizer_config.json"}) {
+    std::ostringstream text;
+    if (text << std::ifstream(source / name, std::ios::binary).rdbuf())
+      write_text(folder / name, text.str());
+  }
 }
 
 }  // namespace lm

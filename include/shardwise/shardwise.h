@@ -21,6 +21,7 @@
 #include "shardwise/parallel/process_group_manager.h"
 #include "shardwise/parallel/vocabulary.h"
 #include "shardwise/training/adamw.h"
+#include "shardwise/training/checkpoint.h"
 #include "shardwise/training/distributed_data_parallel.h"
 #include "shardwise/training/gradients.h"
 #include "shardwise/training/recompute.h"

@@ -1,5 +1,6 @@
 #include "shardwise/layers/embedding.h"
 
+#include "layers/archive.h"
 #include "layers/gradient_sum.h"
 #include "layers/labels.h"
 #include "layers/unfilled.h"
@@ -150,6 +151,16 @@ at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
   }
   return sequence_dim_ ? reduce_scatter_with_grad(partial, *sequence_dim_, group())
                        : reduce_from(partial, group());
+}
+
+void EmbeddingImpl::save(torch::serialize::OutputArchive& archive) const {
+  Module::save(archive);
+  detail::note_part(archive, split_);
+}
+
+void EmbeddingImpl::load(torch::serialize::InputArchive& archive) {
+  detail::check_part(archive, *this, split_, embedding_label(options));
+  Module::load(archive);
 }
 
 void EmbeddingImpl::pretty_print(std::ostream& stream) const {

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "layers/archive.h"
 #include "layers/gathered_linear.h"
 #include "layers/gradient_sum.h"
 #include "layers/labels.h"
@@ -182,6 +183,15 @@ Tensor LinearBase::compute_row(const Tensor& input) const {
   if (!bias.defined()) return sum;
   // On sequence shards each rank sees only its own tokens' share of the bias gradient.
   return sum.add_(form_.sequence_dim ? copy_to(bias, group()) : bias);
+}
+
+void LinearBase::note_part(torch::serialize::OutputArchive& archive) const {
+  detail::note_part(archive, form_.split);
+}
+
+void LinearBase::check_part(torch::serialize::InputArchive& archive,
+                            const torch::nn::Module& module) const {
+  detail::check_part(archive, module, form_.split, form_.label);
 }
 
 void LinearBase::print(std::ostream& stream) const {

@@ -1,35 +1,15 @@
 #include "safetensors/header.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
-#include <filesystem>
-#include <set>
 
-#include "shardwise/errors.h"
+#include "safetensors/json.h"
+#include "safetensors/manifest.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
 namespace {
 
-using Json = nlohmann::json;
-
-constexpr int kMaxJsonDepth = 16;
 constexpr size_t kMaxDims = 64;
-
-Json parse_object(std::string_view text) {
-  std::set<std::string> names;
-  const auto watch = [&](int depth, Json::parse_event_t event, const Json& value) {
-    if (depth > kMaxJsonDepth) throw CheckpointError("its JSON is nested too deeply");
-    if (event == Json::parse_event_t::key && depth == 1 && !names.insert(value).second) {
-      throw CheckpointError("it lists " + value.dump() + " twice");
-    }
-    return true;
-  };
-  Json json = Json::parse(text, watch, /*allow_exceptions=*/false);
-  if (!json.is_object()) throw CheckpointError("it has no valid JSON object where one belongs");
-  return json;
-}
 
 uint64_t bits_of_dtype(const std::string& dtype) {
   static const std::map<std::string, uint64_t> kBits = {
@@ -97,20 +77,18 @@ std::map<std::string, StoredTensor> parse_header(std::string_view json, uint64_t
   return tensors;
 }
 
-std::map<std::string, std::string> parse_index(std::string_view json) {
-  const Json files = parse_object(json).value("weight_map", Json());
-  if (!files.is_object()) throw CheckpointError("it has no `weight_map`");
-  std::map<std::string, std::string> index;
-  for (const auto& item : files.items()) {
-    const std::filesystem::path file =
-        item.value().is_string() ? item.value().get<std::string>() : "";
-    if (file.empty() || file.is_absolute() || std::count(file.begin(), file.end(), "..") > 0) {
-      throw CheckpointError("it puts `" + item.key() + "` in " + item.value().dump() +
-                            ", which is no file within its folder");
-    }
-    index[item.key()] = file;
+std::string format_header(const std::map<std::string, StoredTensor>& tensors) {
+  Json header = {
+      {"__metadata__", {{"format", "pt"}, {"shardwise_format", concat(kFormatVersion)}}}};
+  for (const auto& [name, tensor] : tensors) {
+    header[name] = {{"dtype", tensor.dtype},
+                    {"shape", tensor.shape},
+                    {"data_offsets", {tensor.begin, tensor.end}}};
   }
-  return index;
+  std::string json = json_text(header);
+  const uint64_t length = (json.size() + 7) / 8 * 8;
+  json.resize(length, ' ');
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + json;
 }
 
 }  // namespace shardwise::detail

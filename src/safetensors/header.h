@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-// The JSON of safetensors files and their indices. Damage is a `CheckpointError` without a path.
+// The JSON at the head of a safetensors file. Damage is a `CheckpointError` without a path.
 namespace shardwise::detail {
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
@@ -21,7 +21,7 @@ struct StoredTensor {
 /// Checks all that the format demands: the tensors must fill `data_bytes` without gap or overlap.
 std::map<std::string, StoredTensor> parse_header(std::string_view json, uint64_t data_bytes);
 
-/// Each tensor's file, by a name that stays within the index's folder.
-std::map<std::string, std::string> parse_index(std::string_view json);
+/// All of a file that comes before its data: the length, and the JSON, padded to 8 bytes.
+std::string format_header(const std::map<std::string, StoredTensor>& tensors);
 
 }  // namespace shardwise::detail

@@ -16,16 +16,16 @@ namespace fs = std::filesystem;
 
 static_assert(std::endian::native == std::endian::little, "the format is little-endian");
 
-class SafetensorsReader::File {
+class InputFile {
  public:
-  explicit File(fs::path path)
+  explicit InputFile(fs::path path)
       : path_(std::move(path)),
         descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
     if (descriptor_ < 0) fail(concat("cannot be opened: ", std::strerror(errno)));
   }
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File() { close(descriptor_); }
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
+  ~InputFile() { close(descriptor_); }
 
   void read(uint64_t offset, uint64_t bytes, void* to) const {
     for (uint64_t done = 0; done < bytes;) {
@@ -56,9 +56,14 @@ class SafetensorsReader::File {
     return tensors;
   }
 
-  std::map<std::string, std::string> read_index() const {
+  Manifest read_index() const {
     if (size() > kMaxHeaderBytes) fail("is over 100 MB, too large for an index");
-    return parse(0, size(), parse_index);
+    Manifest manifest = parse(0, size(), parse_manifest);
+    if (manifest.version > kFormatVersion) {
+      fail(concat("has the format version ", manifest.version, ", and this release reads up to ",
+                  kFormatVersion, ". Use a newer Shardwise."));
+    }
+    return manifest;
   }
 
   [[noreturn]] void fail(const std::string& problem) const {
@@ -87,28 +92,40 @@ class SafetensorsReader::File {
   int descriptor_;
 };
 
+Manifest read_manifest(const fs::path& index) { return InputFile(index).read_index(); }
+
+SafetensorsReader::SafetensorsReader(fs::path folder, const FileMap& files)
+    : folder_(std::move(folder)) {
+  open_files(files);
+}
+
 SafetensorsReader::SafetensorsReader(const fs::path& path) {
   std::error_code unreadable;  // opening reports it better
   fs::path file = path;
   if (fs::is_directory(path, unreadable)) {
-    file = path / "model.safetensors.index.json";
-    if (!fs::exists(file, unreadable)) file = path / "model.safetensors";
+    file = path / (fs::exists(path / kIndexName, unreadable) ? kIndexName : kSingleFileName);
+    if (!fs::exists(file, unreadable) && !unreadable) {
+      throw CheckpointError(concat(path.string(), " holds no checkpoint: it has neither ",
+                                   kIndexName, " nor ", kSingleFileName));
+    }
   }
+  // Beside the index as it was named: in the hub's cache each file is a link into another folder.
+  folder_ = file.parent_path();
   if (file.extension() == ".json") {
-    open_index(file);
+    manifest_ = read_manifest(file);
+    open_files(manifest_.weights);
     return;
   }
-  const auto opened = std::make_shared<const File>(file);
+  const auto opened = std::make_shared<const InputFile>(file);
   tensors_ = opened->read_header();
   for (const auto& entry : tensors_) files_[entry.first] = opened;
 }
 
-void SafetensorsReader::open_index(const fs::path& path) {
+void SafetensorsReader::open_files(const FileMap& files) {
   std::map<std::string, std::vector<std::string>> by_file;
-  for (const auto& [tensor, file] : File(path).read_index()) by_file[file].push_back(tensor);
+  for (const auto& [tensor, file] : files) by_file[file].push_back(tensor);
   for (const auto& [name, tensors] : by_file) {
-    // Beside the index as it was named: in the hub's cache each file is a link into another folder.
-    const auto file = std::make_shared<const File>(path.parent_path() / name);
+    const auto file = std::make_shared<const InputFile>(folder_ / name);
     auto header = file->read_header();
     for (const std::string& tensor : tensors) {
       if (!header.contains(tensor))

@@ -4,8 +4,14 @@
 #include <memory>
 
 #include "safetensors/header.h"
+#include "safetensors/manifest.h"
 
 namespace shardwise::detail {
+
+class InputFile;
+
+/// Throws `CheckpointError` if the index is damaged, or of a newer format.
+Manifest read_manifest(const std::filesystem::path& index);
 
 /// The tensors of one safetensors file, or of several under an index. It reads with `pread`: under
 /// mmap, a file that shrinks or a file system that fails would be a SIGBUS. Throws
@@ -15,16 +21,24 @@ class SafetensorsReader {
   /// `path` is a file, an index, or a folder with model.safetensors or its index.
   explicit SafetensorsReader(const std::filesystem::path& path);
 
+  /// Those that `files` names, within `folder`.
+  SafetensorsReader(std::filesystem::path folder, const FileMap& files);
+
+  const std::filesystem::path& folder() const { return folder_; }
+  /// Empty unless it was opened through an index.
+  const Manifest& manifest() const { return manifest_; }
   const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
   /// Reads `bytes` of the tensor `name`, from its byte `offset` on.
   void read(const std::string& name, uint64_t offset, uint64_t bytes, void* to) const;
 
  private:
-  class File;
-  void open_index(const std::filesystem::path& path);
+  void open_files(const FileMap& files);
+
+  std::filesystem::path folder_;
+  Manifest manifest_;
 
   std::map<std::string, StoredTensor> tensors_;  // with offsets from the start of their file
-  std::map<std::string, std::shared_ptr<const File>> files_;  // by tensor
+  std::map<std::string, std::shared_ptr<const InputFile>> files_;  // by tensor
 };
 
 }  // namespace shardwise::detail

@@ -53,6 +53,18 @@ TEST(SmallSharedMemory, WithNoRoomAllUseGlooAndSaySo) {
       Mentions("ConfigError", "/dev/shm is full"));
 }
 
+TEST(SmallSharedMemory, AFullOrReadOnlyDiskFailsASaveOnAllRanks) {
+  const auto save = [](const std::string& folder) {
+    return launched(2, scenario("save_twice", "{tensor: 2}", {folder, "2000"}));
+  };
+  const auto full = run(with_own_shm("16m", save("/dev/shm/checkpoint")));
+  EXPECT_EQ(full.code, 0) << full.output;
+  EXPECT_THAT(numbers_after(full.output, "No space left on device, and save "),
+              testing::ElementsAre(1, 1));
+  EXPECT_THAT(run(with_own_shm("1m", save("/dev/shm"), "mount -o remount,ro /dev/shm")).output,
+              Mentions("CheckpointError", "cannot create", "Read-only file system"));
+}
+
 /// Two network namespaces joined by a cable, with no way out of them.
 class TwoHosts : public testing::Test {
  protected:

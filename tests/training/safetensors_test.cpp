@@ -83,15 +83,12 @@ TEST_F(Safetensors, NamesRenameTransposeFuseAndSkip) {
   stored["down.weight"] = whole.at("down.weight").t();
   const auto parts = stored.extract("up.weight").mapped().split({6, 3});
   stored.insert({{"q", parts[0]}, {"k", parts[1].t()}, {"mask", torch::ones({2})}});
-  int64_t first_row_of_k = 5;
-  const auto names = [&](const std::string& name) -> std::optional<sw::TensorName> {
-    if (name == "mask") return std::nullopt;
-    if (name == "q") return sw::TensorName{"up.weight", false, 0};
-    if (name == "k") return sw::TensorName{"up.weight", true, first_row_of_k};
-    return sw::TensorName{name, name == "down.weight"};
-  };
+  sw::TensorNames names = {{"k", "up.weight", true, 5},
+                           {"q", "up.weight", false, 0},
+                           {"mask", ""},
+                           {"down.**", "down.**", true}};
   EXPECT_THAT(refusal(file_of(stored), names), Mentions("do not fill its 9 rows"));
-  first_row_of_k = 6;
+  names[0].first_row = 6;
   load(file_of(stored), names);
   expect_loaded();
 }

@@ -102,6 +102,35 @@ class TinyModels(unittest.TestCase):
         self.assertGreater((plain - alone).abs().max(), 0.01)
         torch.testing.assert_close(losses(2, self.tensor, "--bfloat16"), plain, rtol=0, atol=0.05)
 
+    def test_a_resumed_training_is_exported_for_transformers(self):
+        llama = transformers.LlamaConfig(**LLAMA, attention_bias=True)
+        for name, save in [("llama", lambda: self.save(llama)), ("gpt2", self.save_gpt2)]:
+            save()
+            saved, exported = self.folder / f"{name}-checkpoint", self.folder / name
+            common = ["--batch=3", "--window=9", "--learning-rate=0.01", "--dropout=0.2"]
+
+            def run(tasks, ranks, layout, *flags, common=common):
+                return run_tasks(self.folder, tasks, IDS, ranks, layout, [*common, *flags])
+
+            straight = run(["finetune"], 1, self.tensor, "--steps=6")[0]
+            flags = [f"--checkpoint={saved}", "--save-every=2"]
+            report, before = run(
+                ["verify", "finetune"], 4, self.mixed, "--steps=3", *flags, *SEQUENCE
+            )
+            self.assertIn("verify: ok", report)
+            flags += [f"--export={exported}", f"--logits={self.folder / 'logits.pt'}"]
+            after, _ = run(["finetune", "score"], 3, self.tensor, "--steps=6", *flags)
+            torch.testing.assert_close(before + after, straight, rtol=0, atol=1e-4)
+
+            model, news = transformers.AutoModelForCausalLM.from_pretrained(
+                exported, output_loading_info=True
+            )
+            self.assertFalse(any(news.values()), news)
+            logits = model(torch.tensor([IDS["text"][:9]])).logits[0]
+            torch.testing.assert_close(
+                logits, torch.load(self.folder / "logits.pt"), rtol=0, atol=1e-4
+            )
+
     def test_the_script_takes_text_and_names_what_it_cannot_run(self):
         self.save(transformers.LlamaConfig(**LLAMA, eos_token_id=None))
         words = tokenizers.models.WordLevel({f"w{i}": i for i in range(101)}, unk_token="w0")

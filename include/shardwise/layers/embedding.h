@@ -33,6 +33,10 @@ class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
 
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
+  /// `torch::save` writes this rank's rows, and notes which they are.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  /// `torch::load` takes only the same rows, and otherwise throws `CheckpointError`.
+  void load(torch::serialize::InputArchive& archive) override;
   /// Draws the values that `torch::nn::Embedding` would, and keeps this rank's.
   void reset_parameters();
   /// Every rank of the group passes the same ids. One that is out of range is an error.

@@ -108,6 +108,8 @@ class LinearBase : public Sharded, public detail::Labelled {
   void reshape(detail::LinearForm form);
   at::Tensor compute(const at::Tensor& input);
   void print(std::ostream& stream) const;
+  void note_part(torch::serialize::OutputArchive& archive) const;
+  void check_part(torch::serialize::InputArchive& archive, const torch::nn::Module& module) const;
 
  private:
   at::Tensor compute_column(const at::Tensor& input) const;
@@ -119,7 +121,8 @@ class LinearBase : public Sharded, public detail::Labelled {
   bool maybe_unfilled_ = false;
 };
 
-/// `LinearBase` as a `torch::nn` module.
+/// `LinearBase` as a `torch::nn` module. Each form declares its own `forward`, or `Sequential::at`
+/// would not compile for it.
 template <typename Derived>
 class LinearModule : public torch::nn::Cloneable<Derived>, public LinearBase {
  public:
@@ -135,9 +138,16 @@ class LinearModule : public torch::nn::Cloneable<Derived>, public LinearBase {
 
   void reset() override { build(*this); }
   void pretty_print(std::ostream& stream) const override { print(stream); }
-  /// As `torch::nn::Linear`'s, on whatever this form takes and gives.
-  at::Tensor forward(const at::Tensor& input) { return compute(input); }
-
+  /// `torch::save` writes this rank's shards, and notes which they are.
+  void save(torch::serialize::OutputArchive& archive) const override {
+    torch::nn::Module::save(archive);
+    note_part(archive);
+  }
+  /// `torch::load` takes only the same shards, and otherwise throws `CheckpointError`.
+  void load(torch::serialize::InputArchive& archive) override {
+    check_part(archive, *this);
+    torch::nn::Module::load(archive);
+  }
   /// Makes `weight` the embedding's own tensor, which must be split alike. For clones to be tied
   /// too, make the two children of one module, and call this in its `reset()`.
   void tie_weight(const Embedding& embedding) {
@@ -170,6 +180,9 @@ class LinearImpl : public LinearModule<LinearImpl> {
     reshape({as, group});
   }
 
+  /// As `torch::nn::Linear`'s, or as that of the layer that it has become.
+  at::Tensor forward(const at::Tensor& input) { return compute(input); }
+
   /// What the layer was made with.
   torch::nn::LinearOptions options;
 };
@@ -187,6 +200,9 @@ class ColumnParallelLinearImpl : public LinearModule<ColumnParallelLinearImpl> {
   ColumnParallelLinearImpl(const ColumnParallelLinearOptions& options, const Group& group)
       : LinearModule({options, group}), options(options) {}
 
+  /// `[..., in]` to `[..., this rank's part of out]`, unless the options say otherwise.
+  at::Tensor forward(const at::Tensor& input) { return compute(input); }
+
   /// What the layer was made with.
   ColumnParallelLinearOptions options;
 };
@@ -203,6 +219,9 @@ class RowParallelLinearImpl : public LinearModule<RowParallelLinearImpl> {
       : RowParallelLinearImpl({in_features, out_features}, group) {}
   RowParallelLinearImpl(const RowParallelLinearOptions& options, const Group& group)
       : LinearModule({options, group}), options(options) {}
+
+  /// `[..., this rank's part of in]` to `[..., out]`, unless the options say otherwise.
+  at::Tensor forward(const at::Tensor& input) { return compute(input); }
 
   /// What the layer was made with.
   RowParallelLinearOptions options;

@@ -1,8 +1,9 @@
-#include "training/slice_reader.h"
+#include "training/checkpoint/slice_reader.h"
 
 #include <ATen/Functions.h>
 
 #include "layers/split.h"
+#include "training/checkpoint/dtype_names.h"
 
 namespace shardwise::detail {
 namespace {
@@ -40,11 +41,13 @@ class BoxReader {
     const int64_t first = box[0].whole;
     for (int64_t done = 0; done < to.size(0); done += rows) {
       const at::Tensor part = to.slice(0, done, done + rows);
-      const at::Tensor staged = at::empty(part.sizes(), dtype_);
+      const bool direct = part.is_cpu() && part.is_contiguous() && part.scalar_type() == dtype_ &&
+                          !part.is_conj() && !part.is_neg();
+      const at::Tensor staged = direct ? part : at::empty(part.sizes(), dtype_);
       box[0] = {first + done, 0, part.size(0)};
       auto* next = static_cast<char*>(staged.data_ptr());
       read(box, 0, 0, next);
-      part.copy_(staged);
+      if (!direct) part.copy_(staged);
     }
   }
 
@@ -74,47 +77,39 @@ class BoxReader {
 
 }  // namespace
 
-std::optional<at::ScalarType> scalar_type_of(const std::string& dtype) {
-  static const std::map<std::string, at::ScalarType> kTypes = {{"BOOL", at::kBool},
-                                                               {"U8", at::kByte},
-                                                               {"I8", at::kChar},
-                                                               {"I16", at::kShort},
-                                                               {"U16", at::kUInt16},
-                                                               {"I32", at::kInt},
-                                                               {"U32", at::kUInt32},
-                                                               {"I64", at::kLong},
-                                                               {"U64", at::kUInt64},
-                                                               {"F16", at::kHalf},
-                                                               {"BF16", at::kBFloat16},
-                                                               {"F32", at::kFloat},
-                                                               {"F64", at::kDouble},
-                                                               {"C64", at::kComplexFloat},
-                                                               {"F8_E5M2", at::kFloat8_e5m2},
-                                                               {"F8_E4M3", at::kFloat8_e4m3fn}};
-  const auto found = kTypes.find(dtype);
-  return found == kTypes.end() ? std::nullopt : std::optional(found->second);
+at::Tensor read_whole(const SafetensorsReader& reader, const std::string& name) {
+  const auto found = reader.tensors().find(name);
+  const auto dtype =
+      found == reader.tensors().end() ? std::nullopt : scalar_type_of(found->second.dtype);
+  if (!dtype)
+    throw CheckpointError("`" + name + "` is missing from the checkpoint, or has an unknown dtype");
+  at::Tensor whole = at::empty(found->second.shape, *dtype);
+  reader.read(name, 0, whole.nbytes(), whole.data_ptr());
+  return whole;
 }
 
-void read_slices(const SafetensorsReader& reader, const std::string& stored,
-                 const TensorName& target, const at::Tensor& local, const Placement& placement) {
+void read_slices(const SafetensorsReader& reader, const TensorName& part, const at::Tensor& local,
+                 const Placement& placement) {
   at::Tensor to = at::atleast_1d(local.detach());
   std::vector<std::vector<Run>> runs;
   for (const int64_t size : to.sizes()) runs.push_back({{0, 0, size}});
   for (const Split& split : placement) runs[split.dim] = runs_of(split, split.group.rank());
 
-  if (target.first_row) {
-    const int64_t rows = reader.tensors().at(stored).shape.at(target.transpose ? 1 : 0);
+  if (part.first_row) {
+    const int64_t rows = reader.tensors().at(part.stored).shape.at(part.transpose ? 1 : 0);
     for (Run& run : runs[0]) {
-      const int64_t start = std::max(run.whole, *target.first_row);
-      const int64_t end = std::min(run.whole + run.length, *target.first_row + rows);
-      run = {start - *target.first_row, run.local + start - run.whole, end - start};
+      const int64_t start = std::max(run.whole, *part.first_row);
+      const int64_t end = std::min(run.whole + run.length, *part.first_row + rows);
+      run = {start - *part.first_row, run.local + start - run.whole, end - start};
     }
   }
-  if (target.transpose) {
+  if (part.transpose) {
     to = to.t();
     std::swap(runs[0], runs[1]);
   }
-  BoxReader(reader, stored).copy(runs, to);
+  BoxReader(reader, part.stored).copy(runs, to);
+  // Autograd must see the change, or it would differentiate with overwritten values.
+  if (!local.is_inference()) local.unsafeGetTensorImpl()->bump_version();
 }
 
 }  // namespace shardwise::detail

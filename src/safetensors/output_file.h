@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+
+namespace shardwise::detail {
+
+/// Throws `CheckpointError`: "cannot ACTION PATH: " and what `errno` says.
+[[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path);
+
+/// A new file; one that exists is never written to. Every failure is a `CheckpointError`.
+class OutputFile {
+ public:
+  explicit OutputFile(std::filesystem::path path);
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  ~OutputFile();
+
+  void write(uint64_t offset, std::string_view bytes) const;
+  /// Returns once the disk has all of it, and closes the file.
+  void finish();
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+}  // namespace shardwise::detail

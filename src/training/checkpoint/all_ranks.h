@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "shardwise/parallel/process_group_manager.h"
+
+// Steps that the whole job takes together. They go axis by axis, since connecting the world group
+// of a large job is costly.
+namespace shardwise::detail {
+
+/// The first meeting of a call that every rank must make.
+void open_with_all_ranks(const ProcessGroupManager& groups);
+
+/// Runs `step`, which must not communicate. If it throws on any rank, all throw `CheckpointError`.
+void on_all_ranks(const ProcessGroupManager& groups, const std::function<void()>& step);
+
+/// `[world size, ...]`: every rank's `x`, which has one shape on all.
+at::Tensor gather_from_all_ranks(const at::Tensor& x, const ProcessGroupManager& groups);
+
+/// Where any world rank lies along one of the manager's `axes()`.
+int coordinate_of(int rank, const Group& axis);
+/// The world rank that is first along `axis`, and otherwise lies where `rank` does.
+int first_along(int rank, const Group& axis);
+
+}  // namespace shardwise::detail

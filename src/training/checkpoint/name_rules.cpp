@@ -1,0 +1,98 @@
+#include "training/checkpoint/name_rules.h"
+
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+/// Takes the first element off a dotted path. After the last, `path` is nothing.
+std::string_view take_element(std::optional<std::string_view>& path) {
+  const size_t dot = path->find('.');
+  const std::string_view element = path->substr(0, dot);
+  path = dot == std::string_view::npos ? std::nullopt : std::optional(path->substr(dot + 1));
+  return element;
+}
+
+/// `text`, if it matches the pattern `from`, restated in the pattern `to`.
+std::optional<std::string> restate(std::string_view text, std::string_view from,
+                                   std::string_view to) {
+  if (from.empty()) return std::nullopt;
+  std::vector<std::string_view> wild;
+  std::optional<std::string_view> rest = text;
+  for (std::optional pattern = from; pattern;) {
+    if (!rest) return std::nullopt;
+    const std::string_view wanted = take_element(pattern);
+    const std::string_view found =
+        wanted == "**" ? *std::exchange(rest, std::nullopt) : take_element(rest);
+    if (wanted.starts_with('*')) {
+      wild.push_back(found);
+    } else if (wanted != found) {
+      return std::nullopt;
+    }
+  }
+  if (rest) return std::nullopt;
+  std::vector<std::string_view> elements;
+  size_t next = 0;
+  for (std::optional pattern = to; pattern;) {
+    elements.push_back(take_element(pattern));
+    if (elements.back().starts_with('*')) elements.back() = wild.at(next++);
+  }
+  return join(elements, ".");
+}
+
+/// The pattern's wildcards alone, such as "* **".
+std::string wildcards_of(const std::string& text) {
+  std::vector<std::string_view> wild;
+  for (std::optional<std::string_view> pattern = text; pattern;) {
+    const std::string_view element = take_element(pattern);
+    if (element.find('*') == std::string_view::npos) continue;
+    if (element != "*" && (element != "**" || pattern)) {
+      throw ConfigError("names: in `" + text +
+                        "`, make `*` a whole element, and `**` the last one");
+    }
+    wild.push_back(element);
+  }
+  return join(wild, " ");
+}
+
+}  // namespace
+
+void check_rules(const TensorNames& rules) {
+  for (const TensorName& rule : rules) {
+    if (wildcards_of(rule.stored) == wildcards_of(rule.name) || rule.stored.empty() ||
+        rule.name.empty())
+      continue;
+    throw ConfigError("names: give `" + rule.stored + "` and `" + rule.name +
+                      "` the same wildcards");
+  }
+}
+
+std::optional<TensorName> place_in_model(const TensorNames& rules, const std::string& stored) {
+  for (const TensorName& rule : rules) {
+    const auto name = restate(stored, rule.stored, rule.name);
+    if (!name) continue;
+    if (rule.name.empty()) return std::nullopt;
+    return TensorName{stored, *name, rule.transpose, rule.first_row};
+  }
+  return TensorName{stored, stored};
+}
+
+std::vector<TensorName> places_in_file(const TensorNames& rules, const std::string& name) {
+  std::map<int64_t, TensorName> parts;
+  for (const TensorName& rule : rules) {
+    const auto stored = restate(name, rule.name, rule.stored);
+    if (!stored) continue;
+    const TensorName place{*stored, name, rule.transpose, rule.first_row};
+    if (rule.first_row && !rule.stored.empty()) {
+      parts.emplace(*rule.first_row, place);
+    } else if (parts.empty()) {
+      return rule.stored.empty() ? std::vector<TensorName>{} : std::vector{place};
+    }
+  }
+  std::vector<TensorName> places;
+  places.reserve(parts.size());
+  for (const auto& part : parts) places.push_back(part.second);
+  return places.empty() ? std::vector{TensorName{name, name}} : places;
+}
+
+}  // namespace shardwise::detail

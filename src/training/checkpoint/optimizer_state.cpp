@@ -1,0 +1,189 @@
+#include "training/checkpoint/optimizer_state.h"
+
+#include <ATen/OpMathType.h>
+
+#include <set>
+
+#include "training/checkpoint/optimizer_kinds.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+using Members = std::vector<const ModelTensor*>;
+
+std::string state_name(const std::string& field, const std::string& parameter) {
+  return concat("optimizer.", field, ".", parameter);
+}
+
+/// The model's tensors in each of the optimizer's groups, each once.
+std::vector<Members> members_of(const torch::optim::Optimizer& optimizer,
+                                const std::vector<ModelTensor>& weights) {
+  std::unordered_map<const c10::TensorImpl*, const ModelTensor*> unseen;
+  for (const ModelTensor& weight : weights) unseen[weight.tensor.unsafeGetTensorImpl()] = &weight;
+  std::vector<Members> groups;
+  for (const auto& group : optimizer.param_groups()) {
+    groups.emplace_back();
+    for (const at::Tensor& parameter : group.params()) {
+      const auto found = unseen.find(parameter.unsafeGetTensorImpl());
+      if (found == unseen.end()) {
+        throw CheckpointError(
+            concat("the optimizer has a tensor of the shape ", parameter.sizes(),
+                   " that is not in the model, so it has no name; register it there"));
+      }
+      if (found->second != nullptr) groups.back().push_back(std::exchange(found->second, nullptr));
+    }
+  }
+  return groups;
+}
+
+/// The name under which a group that was saved has `parameter`, which may be tied.
+std::string saved_name(const ModelTensor& parameter, std::set<std::string>& unmatched,
+                       size_t group) {
+  for (const std::string& name : parameter.names) {
+    if (unmatched.erase(name) > 0) return name;
+  }
+  throw CheckpointError(
+      concat("`", parameter.name(), "` was not in the optimizer's group ", group,
+             " when it was saved; make the groups as before, or load the model alone"));
+}
+
+void set_options(const OptionFields& fields, const std::map<std::string, double>& saved) {
+  for (const auto& [name, field] : fields) {
+    if (!saved.contains(name))
+      throw CheckpointError("the optimizer's option `" + name + "` is missing");
+    std::visit([value = saved.at(name)](
+                   auto* member) { *member = static_cast<std::decay_t<decltype(*member)>>(value); },
+               field);
+  }
+}
+
+/// Memory for one tensor of state: what the optimizer has now, if that will do.
+at::Tensor room_for(const at::Tensor& parameter, const at::Tensor& present, bool widens) {
+  const auto dtype = widens ? at::toOpMathType(parameter.scalar_type()) : parameter.scalar_type();
+  const bool fits = present.defined() && !present.is_sparse() &&
+                    present.sizes() == parameter.sizes() && present.scalar_type() == dtype &&
+                    present.device() == parameter.device() &&
+                    present.is_non_overlapping_and_dense();
+  return fits ? present : at::empty_like(parameter.detach(), dtype);
+}
+
+}  // namespace
+
+void add_optimizer(const torch::optim::Optimizer& optimizer, SaveContents& contents) {
+  const OptimizerKind& kind = kind_of(optimizer);
+  const auto members = members_of(optimizer, contents.weights);
+  contents.manifest.optimizer = {kind.name, {}};
+  for (size_t i = 0; i < members.size(); ++i) {
+    const auto options = optimizer.param_groups()[i].options().clone();
+    Manifest::Group& group = contents.manifest.optimizer->groups.emplace_back();
+    for (const auto& [name, field] : kind.options(*options)) {
+      group.options[name] =
+          std::visit([](auto* member) { return static_cast<double>(*member); }, field);
+      if (!std::isfinite(group.options[name]))
+        throw CheckpointError("the optimizer's `" + name + "` is not finite");
+    }
+    for (const ModelTensor* parameter : members[i]) {
+      group.parameters.push_back(parameter->name());
+      const auto state = optimizer.state().find(parameter->tensor.unsafeGetTensorImpl());
+      if (state == optimizer.state().end() || !state->second) continue;
+      const StateFields fields = kind.state(*state->second, *options);
+      for (const auto& field : fields.tensors) {
+        if (!field.tensor->defined()) continue;
+        const std::string name = state_name(field.name, parameter->name());
+        if (field.tensor->sizes() != parameter->tensor.sizes()) {
+          throw CheckpointError(
+              "`" + name +
+              "` does not have its parameter's shape; make the optimizer after the model is split");
+        }
+        contents.state.push_back({{name}, field.tensor->to_dense(), parameter->placement, false});
+      }
+      if (fields.step == nullptr) continue;
+      contents.state.push_back({{state_name("step", parameter->name())},
+                                at::scalar_tensor(*fields.step, at::kLong),
+                                {},
+                                false});
+    }
+  }
+}
+
+OptimizerLoader::OptimizerLoader(const SafetensorsReader& state, const Manifest& manifest,
+                                 torch::optim::Optimizer& optimizer,
+                                 const std::vector<ModelTensor>& weights)
+    : optimizer_(optimizer) {
+  const OptimizerKind& kind = kind_of(optimizer);
+  const auto members = members_of(optimizer, weights);
+  if (!manifest.optimizer)
+    throw CheckpointError("it was saved without an optimizer; load the model alone");
+  const auto& saved = *manifest.optimizer;
+  if (saved.kind != kind.name || saved.groups.size() != members.size()) {
+    throw CheckpointError(concat("it holds the state of ", saved.kind, " with ",
+                                 saved.groups.size(), " parameter groups, not of ", kind.name,
+                                 " with ", members.size(),
+                                 "; make the optimizer as before, or load the model alone"));
+  }
+
+  std::vector<ModelTensor> wanted;
+  const auto add_state = [&](const ModelTensor& parameter, const std::string& name,
+                             const torch::optim::OptimizerOptions& options) {
+    void* const key = parameter.tensor.unsafeGetTensorImpl();
+    const auto present = optimizer.state().find(key);
+    auto fresh = present != optimizer.state().end() && present->second ? present->second->clone()
+                                                                       : kind.new_state();
+    const StateFields fields = kind.state(*fresh, options);
+    const auto is_saved = [&](const auto& field) {
+      return state.tensors().contains(state_name(field.name, name));
+    };
+    if (!kind.needs_state && std::none_of(fields.tensors.begin(), fields.tensors.end(), is_saved))
+      return;
+    for (const auto& field : fields.tensors) {
+      const bool is_wanted = field.needed || is_saved(field);
+      *field.tensor =
+          is_wanted ? room_for(parameter.tensor, *field.tensor, kind.widens) : at::Tensor();
+      if (is_wanted)
+        wanted.push_back(
+            {{state_name(field.name, name)}, *field.tensor, parameter.placement, false});
+    }
+    if (fields.step != nullptr) {
+      steps_.emplace_back(fields.step, at::zeros({}, at::kLong));
+      wanted.push_back({{state_name("step", name)}, steps_.back().second, {}, false});
+    }
+    states_[key] = std::move(fresh);
+  };
+  for (size_t i = 0; i < members.size(); ++i) {
+    options_.push_back(optimizer.param_groups()[i].options().clone());
+    set_options(kind.options(*options_.back()), saved.groups[i].options);
+    std::set<std::string> unmatched(saved.groups[i].parameters.begin(),
+                                    saved.groups[i].parameters.end());
+    for (const ModelTensor* parameter : members[i])
+      add_state(*parameter, saved_name(*parameter, unmatched, i), *options_.back());
+    if (unmatched.empty()) continue;
+    throw CheckpointError(
+        concat("`", *unmatched.begin(), "` was in the optimizer's group ", i,
+               " when it was saved; make the groups as before, or load the model alone"));
+  }
+
+  TensorNames others = {{"values.**", ""}, {"random.**", ""}};
+  if (!kind.widens) others.push_back({state_name("master", "**"), ""});
+  loader_.emplace(state, std::move(wanted), others, "the saved state does not fit the optimizer.",
+                  "Make the optimizer as before, or load the model alone.");
+}
+
+void OptimizerLoader::load() {
+  loader_->load();
+  for (const auto& [step, value] : steps_) *step = value.item<int64_t>();
+  optimizer_.state().clear();
+  for (auto& [key, state] : states_) optimizer_.state()[key] = std::move(state);
+  for (size_t i = 0; i < options_.size(); ++i) {
+    // In place, since a program may keep a reference to a group's options.
+    const OptimizerKind& kind = kind_of(optimizer_);
+    const OptionFields saved = kind.options(*options_[i]);
+    for (const auto& [name, field] : kind.options(optimizer_.param_groups()[i].options())) {
+      std::visit([&source = saved.at(name)](
+                     auto* member) { *member = *std::get<decltype(member)>(source); },
+                 field);
+    }
+  }
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include "training/checkpoint/loader.h"
+#include "training/checkpoint/writer.h"
+
+// An optimizer's state as whole tensors named after the model's parameters. Nothing here
+// communicates, and all of it throws `CheckpointError`.
+namespace shardwise::detail {
+
+/// Adds the optimizer's tensors and description to `contents`, which has the model's weights.
+void add_optimizer(const torch::optim::Optimizer& optimizer, SaveContents& contents);
+
+class OptimizerLoader {
+ public:
+  /// Checks all, and changes nothing.
+  OptimizerLoader(const SafetensorsReader& state, const Manifest& manifest,
+                  torch::optim::Optimizer& optimizer, const std::vector<ModelTensor>& weights);
+
+  void load();
+
+ private:
+  torch::optim::Optimizer& optimizer_;
+  std::vector<std::unique_ptr<torch::optim::OptimizerOptions>> options_;
+  std::map<void*, std::unique_ptr<torch::optim::OptimizerParamState>> states_;
+  std::vector<std::pair<int64_t*, at::Tensor>> steps_;
+  std::optional<Loader> loader_;
+};
+
+}  // namespace shardwise::detail
