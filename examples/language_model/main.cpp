@@ -72,6 +72,7 @@ class Runner {
 
   /// Each step's loss. Steps take the text's windows in order, and start again at its end.
   Json finetune() {
+    if (!settings_.exported.empty()) check_export_folder();
     model_->train();
     const Tensor ids = text();
     const int64_t length = std::min(window_, ids.numel() - 1);
@@ -92,7 +93,7 @@ class Runner {
       if (is_first()) std::printf("step %ld  loss %.4f\n", step + 1, loss.item<double>());
       const bool due = (step + 1) % settings_.save_every == 0 || step + 1 == settings_.steps;
       if (due && !settings_.checkpoint.empty()) {
-        sw::save(settings_.checkpoint, model_, optimizer, groups_, {{"step", step + 1}});
+        sw::save(settings_.checkpoint, model_, optimizer, groups_, progress(step + 1));
       }
     }
     if (!settings_.exported.empty())
@@ -113,16 +114,39 @@ class Runner {
   }
 
  private:
+  sw::CheckpointValues progress(int64_t step) const {
+    return {{"step", step}, {"batch", settings_.batch}, {"window", window_}};
+  }
+
+  /// So that no training is lost to a folder that cannot take its result.
+  void check_export_folder() const {
+    namespace fs = std::filesystem;
+    const fs::path& folder = settings_.exported;
+    fs::create_directories(folder);
+    std::error_code absent;
+    if (access(folder.c_str(), W_OK) != 0 || fs::equivalent(folder, settings_.checkpoint, absent) ||
+        fs::equivalent(folder, settings_.folder) || fs::exists(folder / "model.safetensors")) {
+      throw std::runtime_error("cannot export to " + folder.string() +
+                               "; give a writable folder that holds no other model or checkpoint");
+    }
+  }
+
   /// The number of steps that the checkpoint has behind it, if there is one.
   int64_t resume(sw::AdamW& optimizer) {
     if (settings_.checkpoint.empty()) return 0;
     // Saving at once shows a folder that cannot be used before any work is done.
     if (!sw::has_checkpoint(settings_.checkpoint)) {
-      sw::save(settings_.checkpoint, model_, optimizer, groups_, {{"step", 0}});
+      sw::save(settings_.checkpoint, model_, optimizer, groups_, progress(0));
       return 0;
     }
-    const int64_t step =
-        sw::load(settings_.checkpoint, model_, optimizer, groups_).at("step").toInt();
+    const auto saved = sw::load(settings_.checkpoint, model_, optimizer, groups_);
+    const int64_t step = saved.at("step").toInt();
+    if (saved != progress(step)) {
+      throw std::runtime_error(c10::str("the checkpoint was saved with --batch ", saved.at("batch"),
+                                        " and --window ", saved.at("window"),
+                                        "; give the same, or another folder"));
+    }
+    optimizer.param_groups()[0].options().set_lr(settings_.learning_rate);
     if (is_first()) std::printf("resuming after step %ld\n", step);
     return step;
   }

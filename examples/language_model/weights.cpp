@@ -61,9 +61,11 @@ sw::TensorNames names_for(const Config& config) {
 }
 
 void write_text(const fs::path& path, const std::string& text) {
-  if (!(std::ofstream(path, std::ios::binary) << text << std::flush)) {
+  const fs::path draft = path.string() + ".draft";
+  if (!(std::ofstream(draft, std::ios::binary) << text << std::flush)) {
     throw std::runtime_error("cannot write " + path.string());
   }
+  fs::rename(draft, path);
 }
 
 }  // namespace

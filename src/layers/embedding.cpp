@@ -91,6 +91,8 @@ void EmbeddingImpl::reset_parameters() {
   if (const auto row = local_padding_row()) weight[*row].zero_();
 }
 
+bool EmbeddingImpl::is_filled() const { return !maybe_unfilled_ || !detail::is_unfilled(weight); }
+
 std::optional<int64_t> EmbeddingImpl::local_padding_row() const {
   const int64_t row = options.padding_idx().value_or(-1) - partition().offset(group().rank());
   return row >= 0 && row < weight.size(0) ? std::optional(row) : std::nullopt;

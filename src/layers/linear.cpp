@@ -122,6 +122,10 @@ void LinearBase::reset_parameters() {
   bias.copy_(form_.is_column() ? local_part(whole, {form_.split}) : whole);
 }
 
+bool LinearBase::is_filled() const {
+  return !maybe_unfilled_ || !(detail::is_unfilled(weight) || detail::is_unfilled(bias));
+}
+
 int64_t LinearBase::local_pieces() const {
   return partition().size(group().rank()) / form_.piece_size;
 }

@@ -94,9 +94,10 @@ std::string GradientDiagnosis::problem(const ModelTensor& parameter, const Tenso
   const double size = norm(expected);
   const double allowed = std::max(tolerance_ * size, noise_);
   const double distance = norm(found - expected);
-  if (distance <= allowed) return {};
   if (!std::isfinite(size)) return "is not finite in one process either, so it cannot be compared";
   if (!std::isfinite(distance)) return "is not finite; look for a mean over an empty part";
+  if (distance <= tolerance_ * size) return {};
+  if (distance <= allowed) return kTooSmall;
   if (norm(found) == 0) return "gets no gradient: plain collectives detach, so use the primitives";
 
   std::vector<std::string> uneven;

@@ -12,6 +12,9 @@ namespace shardwise::detail {
 /// Compares a model's gradients with its twin's. All ranks call it, and get the same texts.
 class GradientDiagnosis {
  public:
+  /// The problem of a gradient that differs, but by no more than rounding may leave of a zero.
+  static constexpr const char* kTooSmall = "too small";
+
   /// `largest` is the greatest norm of any of the twin's gradients.
   GradientDiagnosis(const ProcessGroupManager& groups, double tolerance, double largest,
                     bool loss_is_right);

@@ -89,9 +89,7 @@ class Verification {
     const Tensor loss = loss_of(split_);
     loss.backward();
     sync_gradients(split_.model, groups_);
-    const int64_t calls = count_calls();
     const Tensor twin_loss = loss_of(twin_);
-    if (count_calls() != calls) refuse_captured("make_model or compute_loss");
     twin_loss.backward();
 
     tolerance_ = tolerance.value_or(tolerance_for(model_parameters(twin_.model), twin_loss));
@@ -129,10 +127,14 @@ class Verification {
 
   Tensor loss_of(const Trial& trial) const {
     for (const Tensor& parameter : parameters(trial.model)) parameter.mutable_grad().reset();
+    const int64_t calls = count_calls();
     Tensor loss = from_the_start(trial.loss);
-    if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) {
+    if (&trial == &twin_ && count_calls() != calls) refuse_captured("make_model or compute_loss");
+    const bool usable = loss.defined() && loss.numel() == 1 && loss.requires_grad();
+    if (!first_finding(usable ? "" : "unusable", groups_).empty()) {
       throw Error(
-          "verify: compute_loss must return one number that needs a gradient; plain collectives "
+          "verify: compute_loss must return one number that needs a gradient, on every rank; plain "
+          "collectives "
           "detach, so use the primitives");
     }
     return loss;
@@ -183,7 +185,8 @@ class Verification {
     for (const ModelTensor& entry : twins) {
       const Tensor& gradient = entry.tensor.grad();
       if (!gradient.defined()) continue;
-      largest = at::fmax(largest, gradient.to_dense().abs().to(at::kCPU, at::kDouble).norm());
+      largest = at::fmax(
+          largest, gradient.to_dense().abs().to(at::kCPU, at::kDouble).norm().nan_to_num(0, 0));
     }
     const GradientDiagnosis diagnosis(
         groups_, tolerance_, broadcast_(largest, 0, groups_.world()).item<double>(), report_.ok());
@@ -191,6 +194,10 @@ class Verification {
       if (!twins[i].tensor.requires_grad()) continue;
       const Caller name(parameters[i].name());
       std::string problem = diagnosis.problem(parameters[i], twins[i].tensor.grad());
+      if (problem == GradientDiagnosis::kTooSmall) {
+        report_.too_small.push_back(parameters[i].name());
+        continue;
+      }
       if (!problem.empty()) report_.findings.push_back({parameters[i].name(), std::move(problem)});
       ++report_.compared;
     }
@@ -221,9 +228,13 @@ VerifyReport verify_trials(const std::function<Trial(const ProcessGroupManager&)
 
 std::string VerifyReport::str() const {
   constexpr size_t kMostNamed = 8;
+  const std::string unsure =
+      too_small.empty() ? ""
+                        : "Too small to tell from rounding: " + detail::join(too_small) + ".\n";
   if (ok()) {
     return detail::concat("verify: ok. The loss, ", loss, ", and ", compared,
-                          " gradients are those of one process.\n");
+                          " gradients are those of one process.\n") +
+           unsure;
   }
   // A mistake spoils all that comes before it in the forward pass, so the last name is nearest.
   std::vector<std::pair<std::string, std::vector<std::string>>> kinds;
@@ -242,7 +253,7 @@ std::string VerifyReport::str() const {
     }
     text += detail::concat("  ", detail::join(names), "\n    ", problem, ".\n");
   }
-  return text;
+  return text + unsure;
 }
 
 std::ostream& operator<<(std::ostream& stream, const VerifyReport& report) {

@@ -184,11 +184,12 @@ SCENARIO(save_twice) {
   }
 }
 
-// FOLDER: the other ranks leave.
+// FOLDER THEN: the other ranks "leave", or go on to "train".
 SCENARIO(save_alone) {
   const sw::ProcessGroupManager groups(layout);
   Stamped state(groups, 10);
   if (groups.world().rank() == 0) state.save(arguments.at(0), 1);
+  if (arguments.at(1) == "train") sw::all_reduce(torch::ones({4}), groups.tensor());
 }
 
 // FOLDER [RECORD]: three steps and a save. RECORD gets this rank's own tensors, for torch.load.

@@ -216,6 +216,32 @@ TEST_F(Checkpoint, AnOptimizerThatDoesNotFitIsRefusedAndNothingChanges) {
   EXPECT_SAME(flat(other), flat(model));
 }
 
+TEST_F(Checkpoint, StateThatOnlySomeRanksHaveIsSavedWithZerosForTheRest) {
+  sw::ColumnParallelLinear experts(sw::ColumnParallelLinearOptions(1, world().size()).bias(false),
+                                   world());
+  optim::Adam optimizer(sw::parameters(experts));
+  if (world().rank() == world().size() - 1) experts->weight.sum().backward();
+  optimizer.step();
+  sw::save(path, experts, optimizer, groups);
+  nn::Linear whole(nn::LinearOptions(1, world().size()).bias(false));
+  optim::Adam other(whole->parameters());
+  sw::load(path, whole, other, alone);
+  const auto& state = dynamic_cast<optim::AdamParamState&>(*other.state().begin()->second);
+  EXPECT_EQ(state.step(), 1);
+  EXPECT_CLOSE(state.exp_avg().flatten(), 0.1 * torch::eye(world().size())[-1], 1e-7);
+}
+
+TEST_F(Checkpoint, NeitherAnExportNorAnUnfilledModelReplacesOne) {
+  sw::save(path, model, groups, {{"step", 1}});
+  EXPECT_THAT(error_of<sw::CheckpointError>([&] { sw::save_safetensors(path, model, groups); }),
+              Mentions("would be lost"));
+  const sw::SkipInit skip;
+  model = make(groups.tensor());
+  EXPECT_THAT(refused_save(), Mentions("`0.weight`", "never filled"));
+  EXPECT_EQ(sw::load(path, model, groups).size(), 1U);
+  EXPECT_NO_THROW(sw::save(path, model, groups));
+}
+
 TEST_F(Checkpoint, ANewerVersionIsNeitherLoadedNorReplaced) {
   sw::save(path, model, groups);
   edit_index(R"("format_version": 1)", R"("format_version": 2)");

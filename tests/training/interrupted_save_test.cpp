@@ -40,8 +40,12 @@ TEST(InterruptedSave, WhatAKillWouldLeaveAtEachStepIsTheOldOrTheNewCheckpoint) {
 
 TEST(InterruptedSave, OnRankZeroAloneIsAnErrorAndNoHang) {
   const Scratch folder;
-  BareJob job(2, scenario("save_alone", "{tensor: 2, timeout_seconds: never}", {folder.path()}));
-  EXPECT_THAT(job[0].finish(60).output, Mentions("PeerError", "in save", "rank 1 left early"));
+  for (const auto& [then, cause] :
+       {std::pair{"leave", "rank 1 left early"}, {"train", "MismatchError"}}) {
+    BareJob job(
+        2, scenario("save_alone", "{tensor: 2, timeout_seconds: never}", {folder.path(), then}));
+    EXPECT_THAT(job[0].finish(60).output, Mentions("in save", cause));
+  }
 }
 
 TEST(Stress, SavesKilledAtRandomMomentsLoseNothing) {

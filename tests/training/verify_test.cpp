@@ -102,7 +102,9 @@ TEST(Verify, TakesAHolderAndIgnoresTheRoundingOfAZeroGradient) {
         return sw::mean(y.exp().sum(), y.numel(), over.data());
       },
       shared_groups());
-  EXPECT_THAT(report.str(), Mentions("verify: ok", "4 gradients"));
+  EXPECT_THAT(report.str(), Mentions("verify: ok"));
+  EXPECT_THAT(report.too_small, testing::IsSubsetOf({"0.bias"}));
+  EXPECT_EQ(report.compared + std::ssize(report.too_small), 4);
 }
 
 class PlantedMistake : public testing::TestWithParam<at::ScalarType> {

@@ -44,6 +44,8 @@ class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
 
   /// Splits a whole table in place, before its first use. `parallelize` calls it.
   void split(const Group& group, std::optional<int64_t> sequence_dim = std::nullopt);
+  /// False for a table that was built under `SkipInit` and has no values yet.
+  bool is_filled() const;
   /// The group that splits the rows.
   const Group& group() const { return split_.group; }
   /// Each rank's number of rows.

@@ -86,6 +86,8 @@ class LinearBase : public Sharded, public detail::Labelled {
 
   /// Draws the values that `torch::nn::Linear` would, and keeps this rank's.
   void reset_parameters();
+  /// False for a layer that was built under `SkipInit` and has no values yet.
+  bool is_filled() const;
   /// The group that splits the layer.
   const Group& group() const { return form_.split.group; }
   /// Each rank's length along the split dimension.

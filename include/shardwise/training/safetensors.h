@@ -40,7 +40,8 @@ void load_safetensors(const std::filesystem::path& path, ModuleRef model,
                       const ProcessGroupManager& groups, const TensorNames& names = {});
 
 /// Writes the whole parameters and buffers into `folder`, with model.safetensors.index.json, as
-/// transformers reads them. A tied tensor is written once. It is all or nothing, as `save` is.
+/// transformers reads them. A tied tensor is written once. It is all or nothing, as `save` is,
+/// and it does not replace a checkpoint that has an optimizer or values.
 void save_safetensors(const std::filesystem::path& folder, ModuleRef model,
                       const ProcessGroupManager& groups, const TensorNames& names = {});
 

@@ -21,6 +21,8 @@ struct VerifyReport {
 
   /// The loss first, then the parameters in the model's order.
   std::vector<Finding> findings;
+  /// Parameters whose gradients cannot be told from rounding, such as a bias before a norm.
+  std::vector<std::string> too_small = {};
   /// The loss on this layout, averaged over the ranks.
   double loss = 0;
   /// The loss in one process.

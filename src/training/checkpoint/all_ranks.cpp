@@ -1,7 +1,9 @@
 #include "training/checkpoint/all_ranks.h"
 
+#include <thread>
+
 #include "layers/model_tensors.h"
-#include "parallel/call.h"
+#include "parallel/channel.h"
 #include "shardwise/parallel/collectives.h"
 #include "util/text.h"
 
@@ -10,13 +12,39 @@ namespace {
 
 int stride_of(const Group& axis) { return axis.ranks()[1] - axis.ranks()[0]; }
 
+std::shared_ptr<Task> start_meeting(const Group& group) {
+  return group.channel().start("barrier", at::empty({0}), [](Exchange& exchange) {
+    exchange.host().meet(exchange.digest());
+    return Task::Tensors();
+  });
+}
+
 }  // namespace
 
-// A program that saves on one rank alone most often has the others in a barrier on the world.
-// Meeting them there makes that a mismatch at once, and not a timeout.
+// If a program saves on one rank alone, the others are in a barrier on the world, or in the next
+// step on some axis. Meeting them in all these places makes that a mismatch, and not a timeout.
 void open_with_all_ranks(const ProcessGroupManager& groups) {
   constexpr int kLargestCheapWorld = 64;
-  if (groups.world().size() <= kLargestCheapWorld) barrier(groups.world());
+  const auto pause = [] { std::this_thread::sleep_for(std::chrono::microseconds(200)); };
+  std::vector<std::shared_ptr<Task>> meetings;
+  if (groups.world().size() <= kLargestCheapWorld) {
+    // The world has a head start, since a mismatch there alone leaves all groups in step.
+    const auto first = meetings.emplace_back(start_meeting(groups.world()));
+    for (const Deadline head_start(2); !first->is_ready() && !head_start.passed();) pause();
+    if (first->is_ready()) first->wait();
+  }
+  for (const Group& axis : groups.axes()) meetings.push_back(start_meeting(axis));
+  try {
+    for (; !meetings.empty(); pause()) {
+      std::erase_if(meetings, [](const auto& meeting) {
+        return meeting->is_ready() && meeting->wait().empty();
+      });
+    }
+  } catch (const MismatchError& error) {
+    groups.world().channel().members().job->health->fail(
+        error.what());  // no one will come to the rest
+    throw;
+  }
 }
 
 void on_all_ranks(const ProcessGroupManager& groups, const std::function<void()>& step) {

@@ -1,6 +1,7 @@
 #include "shardwise/training/checkpoint.h"
 
 #include "layers/labels.h"
+#include "shardwise/layers/linear.h"
 #include "training/checkpoint/all_ranks.h"
 #include "training/checkpoint/name_rules.h"
 #include "training/checkpoint/optimizer_state.h"
@@ -14,18 +15,33 @@ namespace {
 namespace fs = std::filesystem;
 using torch::optim::Optimizer;
 
+void refuse_unfilled(const torch::nn::Module& module, const std::string& path) {
+  const auto* linear = dynamic_cast<const LinearBase*>(&module);
+  const auto* table = dynamic_cast<const EmbeddingImpl*>(&module);
+  if ((linear != nullptr && !linear->is_filled()) || (table != nullptr && !table->is_filled())) {
+    throw CheckpointError("`" + path +
+                          "weight` was built under SkipInit and never filled; load it first");
+  }
+  for (const auto& child : module.named_children())
+    refuse_unfilled(**child, path + child.key() + ".");
+}
+
 void save_all(const fs::path& folder, ModuleRef model, const Optimizer* optimizer,
               const ProcessGroupManager& groups, const CheckpointValues& values,
-              const TensorNames& names) {
+              const TensorNames* names) {
   const c10::NoGradGuard no_grad;
   open_with_all_ranks(groups);
-  check_rules(names);
-  SaveContents contents{model_tensors(model), names};
+  SaveContents contents{{}, names != nullptr ? *names : TensorNames(), names != nullptr};
+  check_rules(contents.names);
   on_all_ranks(groups, [&] {
+    contents.weights = model_tensors(model);
+    refuse_unfilled(model.get(), "");
     add_values(values, contents);
-    if (optimizer != nullptr) add_optimizer(*optimizer, contents);
   });
-  if (optimizer != nullptr) add_generators(groups, contents);
+  if (optimizer != nullptr) {
+    add_optimizer(*optimizer, groups, contents);
+    add_generators(groups, contents);
+  }
   write_checkpoint(folder, contents, groups);
 }
 
@@ -47,7 +63,6 @@ CheckpointValues load_all(const fs::path& path, ModuleRef model, Optimizer* opti
   const c10::NoGradGuard no_grad;
   open_with_all_ranks(groups);
   check_rules(names);
-  const auto tensors = model_tensors(model);
   std::optional<SafetensorsReader> weights;
   std::optional<SafetensorsReader> state;
   std::optional<Loader> for_model;
@@ -55,6 +70,7 @@ CheckpointValues load_all(const fs::path& path, ModuleRef model, Optimizer* opti
   std::optional<GeneratorLoader> for_generators;
   CheckpointValues values;
   on_all_ranks(groups, [&] {
+    const auto tensors = model_tensors(model);
     const Manifest& manifest = weights.emplace(path).manifest();
     for_model.emplace(*weights, tensors, names, path.string() + " does not fit the model.", remedy);
     // The model alone needs none of the optimizer's files.
@@ -85,20 +101,20 @@ constexpr const char* kBuildAsBefore = "Build the model as it was when it was sa
 void save(const std::filesystem::path& folder, ModuleRef model, const ProcessGroupManager& groups,
           const CheckpointValues& values) {
   const detail::Caller caller("save");
-  detail::save_all(folder, model, nullptr, groups, values, {});
+  detail::save_all(folder, model, nullptr, groups, values, nullptr);
 }
 
 void save(const std::filesystem::path& folder, ModuleRef model,
           const torch::optim::Optimizer& optimizer, const ProcessGroupManager& groups,
           const CheckpointValues& values) {
   const detail::Caller caller("save with an optimizer");
-  detail::save_all(folder, model, &optimizer, groups, values, {});
+  detail::save_all(folder, model, &optimizer, groups, values, nullptr);
 }
 
 void save_safetensors(const std::filesystem::path& folder, ModuleRef model,
                       const ProcessGroupManager& groups, const TensorNames& names) {
   const detail::Caller caller("save_safetensors");
-  detail::save_all(folder, model, nullptr, groups, {}, names);
+  detail::save_all(folder, model, nullptr, groups, {}, &names);
 }
 
 CheckpointValues load(const std::filesystem::path& folder, ModuleRef model,

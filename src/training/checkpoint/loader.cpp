@@ -1,5 +1,7 @@
 #include "training/checkpoint/loader.h"
 
+#include <ATen/MemoryOverlap.h>
+
 #include "layers/split.h"
 #include "training/checkpoint/dtype_names.h"
 #include "training/checkpoint/name_rules.h"

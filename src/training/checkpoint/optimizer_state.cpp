@@ -4,24 +4,26 @@
 
 #include <set>
 
+#include "shardwise/parallel/collectives.h"
+#include "training/checkpoint/all_ranks.h"
 #include "training/checkpoint/optimizer_kinds.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
 namespace {
 
-using Members = std::vector<const ModelTensor*>;
+using GroupTensors = std::vector<const ModelTensor*>;
 
 std::string state_name(const std::string& field, const std::string& parameter) {
   return concat("optimizer.", field, ".", parameter);
 }
 
 /// The model's tensors in each of the optimizer's groups, each once.
-std::vector<Members> members_of(const torch::optim::Optimizer& optimizer,
-                                const std::vector<ModelTensor>& weights) {
+std::vector<GroupTensors> members_of(const torch::optim::Optimizer& optimizer,
+                                     const std::vector<ModelTensor>& weights) {
   std::unordered_map<const c10::TensorImpl*, const ModelTensor*> unseen;
   for (const ModelTensor& weight : weights) unseen[weight.tensor.unsafeGetTensorImpl()] = &weight;
-  std::vector<Members> groups;
+  std::vector<GroupTensors> groups;
   for (const auto& group : optimizer.param_groups()) {
     groups.emplace_back();
     for (const at::Tensor& parameter : group.params()) {
@@ -58,6 +60,13 @@ void set_options(const OptionFields& fields, const std::map<std::string, double>
   }
 }
 
+std::unique_ptr<torch::optim::OptimizerParamState> copy_of_state(
+    const torch::optim::Optimizer& optimizer, const at::Tensor& parameter) {
+  const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+  return found != optimizer.state().end() && found->second ? found->second->clone()
+                                                           : kind_of(optimizer).new_state();
+}
+
 /// Memory for one tensor of state: what the optimizer has now, if that will do.
 at::Tensor room_for(const at::Tensor& parameter, const at::Tensor& present, bool widens) {
   const auto dtype = widens ? at::toOpMathType(parameter.scalar_type()) : parameter.scalar_type();
@@ -68,12 +77,19 @@ at::Tensor room_for(const at::Tensor& parameter, const at::Tensor& present, bool
   return fits ? present : at::empty_like(parameter.detach(), dtype);
 }
 
-}  // namespace
+/// One parameter's state on this rank: a copy that shares its tensors, or an empty one.
+struct LocalState {
+  const ModelTensor* parameter;
+  std::unique_ptr<torch::optim::OptimizerParamState> state;
+  StateFields fields;
+};
 
-void add_optimizer(const torch::optim::Optimizer& optimizer, SaveContents& contents) {
+std::vector<LocalState> describe_optimizer(const torch::optim::Optimizer& optimizer,
+                                           SaveContents& contents) {
   const OptimizerKind& kind = kind_of(optimizer);
   const auto members = members_of(optimizer, contents.weights);
   contents.manifest.optimizer = {kind.name, {}};
+  std::vector<LocalState> states;
   for (size_t i = 0; i < members.size(); ++i) {
     const auto options = optimizer.param_groups()[i].options().clone();
     Manifest::Group& group = contents.manifest.optimizer->groups.emplace_back();
@@ -85,25 +101,53 @@ void add_optimizer(const torch::optim::Optimizer& optimizer, SaveContents& conte
     }
     for (const ModelTensor* parameter : members[i]) {
       group.parameters.push_back(parameter->name());
-      const auto state = optimizer.state().find(parameter->tensor.unsafeGetTensorImpl());
-      if (state == optimizer.state().end() || !state->second) continue;
-      const StateFields fields = kind.state(*state->second, *options);
+      auto state = copy_of_state(optimizer, parameter->tensor);
+      StateFields fields = kind.state(*state, *options);
       for (const auto& field : fields.tensors) {
-        if (!field.tensor->defined()) continue;
-        const std::string name = state_name(field.name, parameter->name());
-        if (field.tensor->sizes() != parameter->tensor.sizes()) {
-          throw CheckpointError(
-              "`" + name +
-              "` does not have its parameter's shape; make the optimizer after the model is split");
-        }
-        contents.state.push_back({{name}, field.tensor->to_dense(), parameter->placement, false});
+        if (!field.tensor->defined() || field.tensor->sizes() == parameter->tensor.sizes())
+          continue;
+        throw CheckpointError(
+            "`" + state_name(field.name, parameter->name()) +
+            "` does not have its parameter's shape; make the optimizer after the model is split");
       }
-      if (fields.step == nullptr) continue;
-      contents.state.push_back({{state_name("step", parameter->name())},
-                                at::scalar_tensor(*fields.step, at::kLong),
-                                {},
-                                false});
+      states.push_back({parameter, std::move(state), std::move(fields)});
     }
+  }
+  return states;
+}
+
+}  // namespace
+
+// A rank that never used its part of a parameter has no state for it. So the ranks agree on what
+// exists, and on the greatest step, and such a rank gives a new state's values.
+void add_optimizer(const torch::optim::Optimizer& optimizer, const ProcessGroupManager& groups,
+                   SaveContents& contents) {
+  std::vector<LocalState> states;
+  on_all_ranks(groups, [&] { states = describe_optimizer(optimizer, contents); });
+  std::vector<int64_t> facts;
+  for (const LocalState& local : states) {
+    for (const auto& field : local.fields.tensors) facts.push_back(field.tensor->defined() ? 1 : 0);
+    facts.push_back(local.fields.step != nullptr ? *local.fields.step : 0);
+  }
+  const at::Tensor agreed = at::tensor(facts);
+  for (const Group& axis : groups.axes()) all_reduce_(agreed, axis, ReduceOp::Max);
+
+  const auto* fact = agreed.data_ptr<int64_t>();
+  for (const LocalState& local : states) {
+    const ModelTensor& parameter = *local.parameter;
+    const size_t before = contents.state.size();
+    for (const auto& field : local.fields.tensors) {
+      if (*fact++ == 0) continue;
+      at::Tensor values = field.tensor->defined()
+                              ? field.tensor->to_dense()
+                              : room_for(parameter.tensor, {}, kind_of(optimizer).widens).zero_();
+      if (!field.tensor->defined() && field.name == "master") values.copy_(parameter.tensor);
+      contents.state.push_back(
+          {{state_name(field.name, parameter.name())}, values, parameter.placement, false});
+    }
+    const at::Tensor step = at::scalar_tensor(*fact++, at::kLong);
+    if (local.fields.step == nullptr || contents.state.size() == before) continue;
+    contents.state.push_back({{state_name("step", parameter.name())}, step, {}, false});
   }
 }
 
@@ -126,10 +170,7 @@ OptimizerLoader::OptimizerLoader(const SafetensorsReader& state, const Manifest&
   std::vector<ModelTensor> wanted;
   const auto add_state = [&](const ModelTensor& parameter, const std::string& name,
                              const torch::optim::OptimizerOptions& options) {
-    void* const key = parameter.tensor.unsafeGetTensorImpl();
-    const auto present = optimizer.state().find(key);
-    auto fresh = present != optimizer.state().end() && present->second ? present->second->clone()
-                                                                       : kind.new_state();
+    auto fresh = copy_of_state(optimizer, parameter.tensor);
     const StateFields fields = kind.state(*fresh, options);
     const auto is_saved = [&](const auto& field) {
       return state.tensors().contains(state_name(field.name, name));
@@ -148,7 +189,7 @@ OptimizerLoader::OptimizerLoader(const SafetensorsReader& state, const Manifest&
       steps_.emplace_back(fields.step, at::zeros({}, at::kLong));
       wanted.push_back({{state_name("step", name)}, steps_.back().second, {}, false});
     }
-    states_[key] = std::move(fresh);
+    states_[parameter.tensor.unsafeGetTensorImpl()] = std::move(fresh);
   };
   for (size_t i = 0; i < members.size(); ++i) {
     options_.push_back(optimizer.param_groups()[i].options().clone());

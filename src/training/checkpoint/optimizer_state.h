@@ -5,16 +5,18 @@
 #include "training/checkpoint/loader.h"
 #include "training/checkpoint/writer.h"
 
-// An optimizer's state as whole tensors named after the model's parameters. Nothing here
-// communicates, and all of it throws `CheckpointError`.
+// An optimizer's state as whole tensors named after the model's parameters. All of it throws
+// `CheckpointError`.
 namespace shardwise::detail {
 
 /// Adds the optimizer's tensors and description to `contents`, which has the model's weights.
-void add_optimizer(const torch::optim::Optimizer& optimizer, SaveContents& contents);
+/// All ranks call it.
+void add_optimizer(const torch::optim::Optimizer& optimizer, const ProcessGroupManager& groups,
+                   SaveContents& contents);
 
 class OptimizerLoader {
  public:
-  /// Checks all, and changes nothing.
+  /// Checks all, changes nothing, and does not communicate.
   OptimizerLoader(const SafetensorsReader& state, const Manifest& manifest,
                   torch::optim::Optimizer& optimizer, const std::vector<ModelTensor>& weights);
 

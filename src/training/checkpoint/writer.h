@@ -12,6 +12,7 @@ namespace shardwise::detail {
 struct SaveContents {
   std::vector<ModelTensor> weights;
   TensorNames names = {};  // for the weights
+  bool is_export = false;
   /// The optimizer's tensors, which every rank lists alike.
   std::vector<ModelTensor> state = {};
   /// Whole tensors that only the first rank writes.
