@@ -3,6 +3,7 @@ project(shardwise VERSION 0.1.0 LANGUAGES CXX)
 
 option(SHARDWISE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDWISE_BUILD_EXAMPLES "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(SHARDWISE_INSTALL "Make the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDWISE_WARNINGS_AS_ERRORS "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -12,7 +13,6 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 
-include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
@@ -26,4 +26,6 @@ if(SHARDWISE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
-include(cmake/install.cmake)
+if(SHARDWISE_INSTALL)
+  include(cmake/install.cmake)
+endif()

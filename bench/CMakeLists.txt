@@ -1,8 +1,16 @@
-shardwise_add_program(bench_all_reduce all_reduce.cpp)
-target_include_directories(bench_all_reduce PRIVATE ../src)
+foreach(name checkpoint model_memory worker)
+  shardwise_add_program(bench_${name} ${name}.cpp)
+  target_link_libraries(bench_${name} PRIVATE example_model)
+endforeach()
+shardwise_add_program(bench_alone alone.cpp)
+add_custom_target(bench_programs DEPENDS shardwise_command bench_worker bench_alone)
 
-shardwise_add_program(bench_model_memory model_memory.cpp)
-target_link_libraries(bench_model_memory PRIVATE example_model)
-
-shardwise_add_program(bench_checkpoint checkpoint.cpp)
-target_link_libraries(bench_checkpoint PRIVATE example_model)
+# Found by its files: FindMPI needs MPI's compiler wrapper, which names a compiler of its own.
+find_path(MPI_INCLUDE_DIR mpi.h)
+find_library(MPI_LIBRARY mpi)
+if(MPI_INCLUDE_DIR AND MPI_LIBRARY)
+  add_executable(bench_mpi_worker mpi_worker.cpp)
+  target_include_directories(bench_mpi_worker SYSTEM PRIVATE ${MPI_INCLUDE_DIR})
+  target_link_libraries(bench_mpi_worker PRIVATE ${MPI_LIBRARY} nlohmann_json::nlohmann_json)
+  add_dependencies(bench_programs bench_mpi_worker)
+endif()

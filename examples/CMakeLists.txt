@@ -16,3 +16,4 @@ target_compile_definitions(demo PRIVATE SHARDWISE_SOURCE_DIR="${PROJECT_SOURCE_D
 
 shardwise_add_program(contrastive contrastive.cpp)
 shardwise_add_program(tiles tiles.cpp)
+shardwise_add_program(starter starter/train.cpp)  # as it is, its CMakeLists.txt is for users

@@ -40,15 +40,14 @@ install_environment() {
   esac >&2
 }
 
-# enter_environment NAME: installs environments/NAME.yml if it is new or changed, and sets the
-# variables that make its compiler, libraries and tools the ones in use.
-enter_environment() {
+# ensure_environment NAME: installs environments/NAME.yml into .env/NAME if it is new or changed.
+ensure_environment() {
   local file=$root/environments/$1.yml prefix=$root/.env/$1 wanted
   # An environment holds its own path, so a moved checkout needs a new one too.
   wanted=$prefix$'\n'$(<"$file")
   mkdir -p "$root/.env"
   # Lets the CUDA packages install where there is no driver.
-  [[ $1 != cuda ]] || command -v nvidia-smi >/dev/null || export CONDA_OVERRIDE_CUDA=13.0
+  [[ $1 != *cuda ]] || command -v nvidia-smi >/dev/null || export CONDA_OVERRIDE_CUDA=13.0
   {
     flock 9
     if [[ ! -f $prefix/installed || $(<"$prefix/installed") != "$wanted" ]]; then
@@ -57,6 +56,13 @@ enter_environment() {
       echo "$wanted" >"$prefix/installed"
     fi
   } 9>"$root/.env/lock"
+}
+
+# enter_environment NAME: sets the variables that make that environment's compiler, libraries and
+# tools the ones in use.
+enter_environment() {
+  local prefix=$root/.env/$1
+  ensure_environment "$1"
 
   export PATH=$root/build/$1/bin:$prefix/bin:$PATH
   export CONDA_PREFIX=$prefix

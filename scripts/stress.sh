@@ -15,12 +15,9 @@ for part in "$@"; do
         corpus "$OLDPWD/tests/safetensors/seeds")
       ;;
     sanitizers)
-      cmake -S . -B "$build/sanitized" --log-level=NOTICE -DCMAKE_BUILD_TYPE=Release \
-        -DCMAKE_CXX_FLAGS_RELEASE='-O1 -gline-tables-only' \
-        -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all'
-      cmake --build "$build/sanitized" --parallel "$(nproc)"
-      UBSAN_OPTIONS=print_stacktrace=1 LSAN_OPTIONS=suppressions=$PWD/tests/leaks.supp:print_suppressions=0 \
-        ctest --test-dir "$build/sanitized" --output-on-failure --no-tests=error
+      cmake --preset sanitize --log-level=NOTICE
+      cmake --build --preset sanitize --parallel "$(nproc)"
+      ctest --preset sanitize
       ;;
     *) echo "There is no part '$part'; give faults or sanitizers." >&2 && exit 2 ;;
   esac

@@ -8,6 +8,7 @@ add_library(shardwise_core OBJECT
   config/yaml_limits.cpp
   launch/environment.cpp
   parallel/call_queue.cpp
+  parallel/page_pool.cpp
   safetensors/header.cpp
   safetensors/manifest.cpp
   safetensors/output_file.cpp
@@ -48,13 +49,14 @@ add_library(shardwise SHARED
   launch/store_server.cpp
   layers/archive.cpp
   layers/check_replicas.cpp
+  layers/column_product.cpp
   layers/dropout.cpp
   layers/embedding.cpp
-  layers/gathered_linear.cpp
   layers/gradient_sum.cpp
   layers/labels.cpp
   layers/linear.cpp
   layers/linear_form.cpp
+  layers/linear_loss.cpp
   layers/model_state.cpp
   layers/model_tensors.cpp
   layers/parallelize.cpp
@@ -70,12 +72,14 @@ add_library(shardwise SHARED
   parallel/connector.cpp
   parallel/group.cpp
   parallel/losses.cpp
+  parallel/memory_pool.cpp
   parallel/operations.cpp
   parallel/partition.cpp
   parallel/primitives.cpp
   parallel/process_group_manager.cpp
   parallel/random_state.cpp
   parallel/reducible.cpp
+  parallel/row_losses.cpp
   parallel/sparse_sum.cpp
   parallel/task.cpp
   parallel/value_collectives.cpp
@@ -113,9 +117,7 @@ add_library(shardwise::shardwise ALIAS shardwise)
 set_target_properties(shardwise PROPERTIES VERSION ${PROJECT_VERSION} DEFINE_SYMBOL "")
 target_compile_features(shardwise PUBLIC cxx_std_20)
 target_include_directories(shardwise
-  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
-  PRIVATE .)
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
 # The C++ library comes first, for programs too: the libtorch.so in PyTorch's wheels exports its own
 # copies of some std::filesystem functions, and its remove_all crashes.
 target_link_libraries(shardwise PUBLIC -l:libstdc++.so.6 torch Threads::Threads PRIVATE ${yaml_target})

@@ -17,6 +17,7 @@ endfunction()
 add_test_program(rank_tests
   layers/dropout_test.cpp
   layers/embedding_test.cpp
+  layers/linear_loss_test.cpp
   layers/linear_test.cpp
   layers/model_state_test.cpp
   layers/parallelize_test.cpp
@@ -55,6 +56,7 @@ target_precompile_headers(rank_tests REUSE_FROM test_pch)
 add_test_program(unit_tests
   launch/device_test.cpp
   launch/rendezvous_test.cpp
+  parallel/memory_pool_test.cpp
   parallel/partition_test.cpp
   support/tensors.cpp
   transport/kernels_test.cpp)
@@ -86,5 +88,19 @@ add_test_program(scenarios scenarios/checkpoints.cpp scenarios/failing.cpp scena
   scenarios/main.cpp scenarios/stress.cpp scenarios/training.cpp)
 target_precompile_headers(scenarios REUSE_FROM test_pch)
 
-include(sanitized.cmake)
+# The manual's C++ examples must compile.
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+add_custom_command(OUTPUT manual_examples.cxx DEPENDS manual/extract_examples.py ${pages} VERBATIM
+  COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/manual/extract_examples.py
+    manual_examples.cxx ${pages})
+add_library(manual_examples OBJECT manual_examples.cxx)
+target_include_directories(manual_examples PRIVATE .)
+target_compile_options(manual_examples PRIVATE -Wno-unused -Wno-unused-result -Wno-return-type)
+target_link_libraries(manual_examples PRIVATE shardwise::shardwise GTest::gmock)
+target_precompile_headers(manual_examples REUSE_FROM test_pch)
+
+if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  include(sanitized.cmake)
+endif()
 include(suites.cmake)

@@ -6,7 +6,8 @@ add_executable(shardwise_command
   rank_process.cpp
   run_command.cpp
   supervisor.cpp)
-set_target_properties(shardwise_command PROPERTIES OUTPUT_NAME shardwise)
+add_executable(shardwise::command ALIAS shardwise_command)
+set_target_properties(shardwise_command PROPERTIES OUTPUT_NAME shardwise EXPORT_NAME command)
 target_include_directories(shardwise_command PRIVATE ../src)
 target_compile_definitions(shardwise_command PRIVATE SHARDWISE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardwise_command PRIVATE

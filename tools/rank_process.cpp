@@ -20,14 +20,6 @@ std::string label_of(const RankSpec& spec) {
   return spec.label ? detail::concat("[rank ", spec.rank, "] ") : "";
 }
 
-std::vector<char*> pointers_to(std::vector<std::string>& texts) {
-  std::vector<char*> pointers;
-  pointers.reserve(texts.size() + 1);
-  for (std::string& text : texts) pointers.push_back(text.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
 /// In the child, between fork and exec.
 void prepare_child(const RankSpec& spec, pid_t parent, int output, int errors) {
   setsid();
@@ -56,8 +48,8 @@ RankProcess::RankProcess(const RankSpec& spec)
   std::vector<std::string> command = spec.command;
   std::vector<std::string> variables;
   for (const auto& [name, value] : spec.environment) variables.push_back(name + "=" + value);
-  const auto arguments = pointers_to(command);
-  const auto environment = pointers_to(variables);
+  const auto arguments = detail::pointers_to(command);
+  const auto environment = detail::pointers_to(variables);
   const auto fail = [&](int error) {
     throw std::system_error(error, std::generic_category(), "cannot start `" + command[0] + "`");
   };

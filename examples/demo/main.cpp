@@ -159,6 +159,7 @@ int main(int argc, char** argv) try {
     }
   }
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  const sw::MemoryPool pool;
   run_demo(settings);
   return 0;
 } catch (const std::exception& error) {

@@ -222,6 +222,7 @@ int main(int argc, char** argv) try {
   CLI11_PARSE(app, argc, argv);
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
 
+  const sw::MemoryPool pool;
   Runner runner(settings);
   Json results = Json::array();
   for (const std::string& task : settings.tasks) {

@@ -69,7 +69,11 @@ ModelImpl::ModelImpl(const Config& config, const sw::ProcessGroupManager& groups
   sw::parallelize(*this, plan_for(config, options.sequence_parallel), groups);
 }
 
-Tensor ModelImpl::forward(const Tensor& ids, Cache* cache, const sw::Placement& batch) {
+Tensor ModelImpl::forward(const Tensor& ids, Cache* cache) {
+  return head(features(ids, cache, {}));
+}
+
+Tensor ModelImpl::features(const Tensor& ids, Cache* cache, const sw::Placement& batch) {
   const int64_t past = cache != nullptr ? cache->length : 0;
   const int64_t length = ids.size(1);
   if (past + length > config.context) {
@@ -100,16 +104,16 @@ Tensor ModelImpl::forward(const Tensor& ids, Cache* cache, const sw::Placement& 
             ? sw::recompute(block, x, pass)
             : block->forward(x, pass, cache != nullptr ? &cache->blocks[depth] : nullptr);
   }
-  return head(norm(x));
+  return norm(x);
 }
 
 Tensor ModelImpl::loss(const Tensor& ids) {
   const sw::Placement batch = {{0, sw::Partition::even(ids.size(0), data.size()), data}};
   const Tensor mine = sw::local_part(ids, batch).to(tokens->weight.device());
   const Tensor targets = mine.slice(1, 1);
-  const Tensor sum = sw::vocab_parallel_cross_entropy(
-      forward(mine.slice(1, 0, -1), nullptr, batch), targets, config.vocabulary, tensor,
-      torch::nn::functional::CrossEntropyFuncOptions().reduction(torch::kSum));
+  const Tensor sum =
+      head->cross_entropy(features(mine.slice(1, 0, -1), nullptr, batch), targets,
+                          torch::nn::functional::CrossEntropyFuncOptions().reduction(torch::kSum));
   return sw::mean(sum, targets.numel(), data);
 }
 

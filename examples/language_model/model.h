@@ -24,8 +24,10 @@ struct ModelImpl : torch::nn::Module {
             const Options& options = {});
 
   /// `[batch, length]` ids to `[batch, length, this rank's part of the vocabulary]` logits.
-  /// `batch` says which of a larger batch's rows these are, which matters to dropout alone.
-  Tensor forward(const Tensor& ids, Cache* cache = nullptr, const sw::Placement& batch = {});
+  Tensor forward(const Tensor& ids, Cache* cache = nullptr);
+
+  /// The head's input. `batch` says which of a larger batch's rows these are, for dropout.
+  Tensor features(const Tensor& ids, Cache* cache, const sw::Placement& batch);
 
   /// The mean loss of predicting each of `[batch, length]` ids from those before it. Every rank
   /// passes the whole batch, and works on its share of the rows.

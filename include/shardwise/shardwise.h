@@ -17,6 +17,7 @@
 #include "shardwise/layers/sync_batch_norm.h"
 #include "shardwise/parallel/collectives.h"
 #include "shardwise/parallel/losses.h"
+#include "shardwise/parallel/memory_pool.h"
 #include "shardwise/parallel/primitives.h"
 #include "shardwise/parallel/process_group_manager.h"
 #include "shardwise/parallel/vocabulary.h"

@@ -15,17 +15,10 @@ namespace shardwise {
 namespace detail {
 namespace {
 
-const std::vector<std::string> kKeys = {"data",
-                                        "model",
-                                        "tensor",
-                                        "axes",
-                                        "groups",
-                                        "backend",
-                                        "device",
-                                        "timeout_seconds",
-                                        "reduce_in_float32",
-                                        "check_calls",
-                                        "plan",
+const std::vector<std::string> kKeys = {"data",        "model",           "tensor",
+                                        "axes",        "groups",          "backend",
+                                        "device",      "timeout_seconds", "reduce_in_float32",
+                                        "check_calls", "overlap",         "plan",
                                         "share_gpus"};
 
 int64_t read_size(const Entry& entry) {
@@ -108,6 +101,8 @@ void read_key(const Entry& entry, Layout& layout) {
     layout.reduce_in_float32 = entry.boolean();
   } else if (key == "check_calls") {
     layout.check_calls = entry.boolean();
+  } else if (key == "overlap") {
+    layout.overlap = entry.boolean();
   } else if (key == "plan") {
     for (const Entry& layer : named()) layout.plan.push_back(read_plan_entry(layer));
   } else {

@@ -28,9 +28,11 @@ void read_option(const Entry& option, PlanEntry& plan) {
     plan.gather_output = option.boolean();
   } else if (key == "input_is_parallel") {
     plan.input_is_parallel = option.boolean();
+  } else if (key == "bias") {
+    plan.bias = option.boolean();
   } else {
     option.unknown({"style", "group", "pieces", "segments", "sequence_dim", "gather_output",
-                    "input_is_parallel"});
+                    "input_is_parallel", "bias"});
   }
 }
 

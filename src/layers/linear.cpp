@@ -5,9 +5,10 @@
 #include <cmath>
 
 #include "layers/archive.h"
-#include "layers/gathered_linear.h"
+#include "layers/column_product.h"
 #include "layers/gradient_sum.h"
 #include "layers/labels.h"
+#include "layers/linear_loss.h"
 #include "layers/split.h"
 #include "layers/unfilled.h"
 #include "parallel/arguments.h"
@@ -171,10 +172,27 @@ Tensor LinearBase::compute(const Tensor& input) {
   return form_.is_column() ? compute_column(input) : compute_row(input);
 }
 
+Tensor LinearBase::cross_entropy(const Tensor& input, const Tensor& target,
+                                 const detail::LossOptions& options) {
+  const detail::LayerScope scope(label(), group(), input);
+  const detail::Caller caller("cross_entropy");
+  check_input(input);
+  const Tensor whole = form_.sequence_dim
+                           ? all_gather_with_grad(input, *form_.sequence_dim, group())
+                           : copy_to(input, group());
+  try {
+    detail::require(form_.is_column() && form_.split.segments.size() <= 1,
+                    "the logits must come from a column layer without segments");
+    detail::check_target(whole.sizes().slice(0, whole.dim() - 1), target, form_.out_features,
+                         options);
+  } catch (const detail::Refusal& refusal) {
+    group().channel().refuse("check", refusal.what());
+  }
+  return detail::linear_loss(whole, weight, bias, target, partition(), group(), options);
+}
+
 Tensor LinearBase::compute_column(const Tensor& input) const {
-  Tensor part = form_.sequence_dim
-                    ? detail::gathered_linear(input, *form_.sequence_dim, weight, bias, group())
-                    : at::linear(copy_to(input, group()), weight, bias);
+  Tensor part = detail::column_product(input, form_.sequence_dim, weight, bias, group());
   if (!form_.whole_ends) return part;
   return detail::unfuse(gather_from(part, -1, group(), partition()), -1, form_.split);
 }
@@ -199,6 +217,11 @@ void LinearBase::check_part(torch::serialize::InputArchive& archive,
 }
 
 void LinearBase::print(std::ostream& stream) const {
+  if (group().name() == Group().name()) {
+    stream << std::boolalpha << "shardwise::Linear(in_features=" << form_.in_features
+           << ", out_features=" << form_.out_features << ", bias=" << form_.has_bias << ")";
+    return;
+  }
   stream << std::boolalpha << "shardwise::" << (form_.is_column() ? "Column" : "Row")
          << "ParallelLinear(in_features=" << form_.in_features
          << ", out_features=" << form_.out_features << ", bias=" << form_.has_bias

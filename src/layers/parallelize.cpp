@@ -76,6 +76,9 @@ Change prepare(const std::string& path, Module& module, const PlanEntry& entry,
   if ((table != nullptr) != (entry.style == "vocab")) {
     throw ConfigError("an embedding takes the style vocab, and a linear layer column or row");
   }
+  const bool has_bias = linear != nullptr && linear->bias.defined();
+  if (entry.bias.value_or(has_bias) != has_bias)
+    throw ConfigError("a plan cannot add or drop a bias; leave `bias` out, or build the layer so");
   detail::check_not_summed_over(table != nullptr ? table->weight : linear->weight, group);
   Change change{path, &module, &entry, {0, Partition::even(0, 1), group}, {}};
   if (table != nullptr) {

@@ -43,11 +43,16 @@ void check_partition_to_join(const Partition& given, int64_t length, int rank, i
 
 void check_indices(const at::Tensor& indices, int64_t count, const char* what) {
   if (indices.numel() == 0) return;
+  const auto is_valid = [&](int64_t index) { return index >= 0 && index < count; };
+  // The usual case, without the dispatcher, which would cost more than a small lookup does.
+  if (indices.is_cpu() && indices.is_contiguous() && indices.scalar_type() == at::kLong) {
+    const auto* first = indices.const_data_ptr<int64_t>();
+    if (std::all_of(first, first + indices.numel(), is_valid)) return;
+  }
   const auto [least, most] = at::aminmax(indices);
   if (!indices.is_cpu()) return at::_assert_async(least.ge(0).logical_and_(most.lt(count)));
   const auto worst = (least.item<int64_t>() < 0 ? least : most).item<int64_t>();
-  require(worst >= 0 && worst < count, "the ", what, " ", worst, " is out of range; give 0 to ",
-          count - 1);
+  require(is_valid(worst), "the ", what, " ", worst, " is out of range; give 0 to ", count - 1);
 }
 
 at::MemoryFormat format_of(const at::Tensor& x) {

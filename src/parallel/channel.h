@@ -49,6 +49,7 @@ class Channel {
     Members members;  // without a job for a group of one
     c10::Device device = c10::kCPU;
     bool check_calls = true;
+    bool overlap = false;
     std::unique_ptr<Transport> host = {};
     std::unique_ptr<Transport> nccl = {};             // may use `host`; null without NCCL
     int copies = 1;                                   // of the model, among the members
@@ -66,6 +67,8 @@ class Channel {
   const std::string& name() const { return parts_.name; }
   const Members& members() const { return parts_.members; }
   c10::Device device() const { return parts_.device; }
+  /// Whether sending during a computation pays. On shm the sender's own core does the work.
+  bool overlaps() const { return parts_.overlap; }
   int copies() const { return parts_.copies; }
   const Connector& connector() const { return *parts_.connector; }
   const std::shared_ptr<Tally>& tally() const { return parts_.tally; }

@@ -69,6 +69,7 @@ std::shared_ptr<Channel> Connector::connect(const std::string& name, const Membe
     parts.nccl = make_c10d_transport(make_nccl_link(nccl_, members, *parts.host), members.rank,
                                      members.size(), layout_.reduce_in_float32);
   }
+  parts.overlap = layout_.overlap && (parts.nccl || parts.host->name() != "shm");
   return std::make_shared<Channel>(std::move(parts));
 }
 

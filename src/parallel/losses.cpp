@@ -66,10 +66,10 @@ Tensor mean(const Tensor& local_sum, const Tensor& local_count, const Group& gro
   return (totals.slice(0, 0, -1) / totals[-1].detach()).view(sum.sizes()).to(mean_dtype(local_sum));
 }
 
-Tensor mean(const Tensor& local_sum, const Group& group, int64_t step_count) {
-  const detail::Caller caller(detail::concat("mean over ", step_count));
-  if (step_count < 1) group.channel().refuse("mean", "the step's count must be 1 or more");
-  return (reduce_from(contribution(local_sum, group), group) / step_count)
+Tensor mean(const Tensor& local_sum, StepCount step, const Group& group) {
+  const detail::Caller caller(detail::concat("mean over ", step.count));
+  if (step.count < 1) group.channel().refuse("mean", "the step's count must be 1 or more");
+  return (reduce_from(contribution(local_sum, group), group) / step.count)
       .to(mean_dtype(local_sum));
 }
 

@@ -7,6 +7,7 @@
 #include <c10/util/accumulate.h>
 
 #include "parallel/arguments.h"
+#include "parallel/pooled_tensor.h"
 #include "parallel/reducible.h"
 
 namespace shardwise::detail {
@@ -51,12 +52,6 @@ bool is_dense(const Tensor& x) { return x.is_contiguous() && !x.is_conj() && !x.
 
 Tensor dense(const Tensor& x) {
   return is_dense(x) ? x : x.resolve_conj().resolve_neg().contiguous();
-}
-
-Tensor new_like(const Tensor& x, at::IntArrayRef shape) {
-  // The dispatcher would be a fair part of a small call's time.
-  if (x.is_cpu()) return at::detail::empty_cpu(shape, x.scalar_type());
-  return at::empty(shape, x.options());
 }
 
 at::DimVector with_length(at::IntArrayRef shape, int64_t dim, int64_t length) {

@@ -5,15 +5,15 @@
 
 #include "parallel/arguments.h"
 #include "parallel/channel.h"
+#include "parallel/row_losses.h"
 #include "shardwise/parallel/collectives.h"
-#include "shardwise/parallel/primitives.h"
 
 namespace shardwise {
 namespace {
 
 using at::Tensor;
+using detail::LossOptions;
 using detail::require;
-using LossOptions = torch::nn::functional::CrossEntropyFuncOptions;
 
 /// Checks the logits, and whatever `more` checks. Returns the vocabulary's division.
 template <typename More>
@@ -33,21 +33,6 @@ Partition check_logits(const Tensor& logits, int64_t vocabulary, const Group& gr
   group.channel().refuse("check", refusal.what());
 }
 
-void check_target(const Tensor& logits, const Tensor& target, int64_t vocabulary,
-                  const LossOptions& options) {
-  detail::check_tensor(target);
-  require(target.scalar_type() == at::kLong, "the target is ", target.scalar_type(),
-          "; give class indices as int64 (class probabilities are not supported)");
-  require(target.sizes() == logits.sizes().slice(0, logits.dim() - 1), "the target has the shape ",
-          target.sizes(), " and the logits ", logits.sizes(), "; give one index for each row");
-  require(options.label_smoothing() >= 0 && options.label_smoothing() <= 1, "label_smoothing is ",
-          options.label_smoothing(), "; give 0 to 1");
-  require(!options.weight().defined() || options.weight().sizes().equals({vocabulary}),
-          "`weight` must have one value for each of the ", vocabulary, " classes");
-  detail::check_indices(target.masked_fill(target == options.ignore_index(), 0), vocabulary,
-                        "target");
-}
-
 /// The greatest `k` along the last dimension, equal ones in their present order.
 std::tuple<Tensor, Tensor> greatest(const Tensor& x, int64_t k) {
   if (k == 1 && x.size(-1) > 0) return x.max(-1, /*keepdim=*/true);
@@ -57,55 +42,17 @@ std::tuple<Tensor, Tensor> greatest(const Tensor& x, int64_t k) {
 
 }  // namespace
 
-// One message a call. For each row a rank gives its greatest logit, its sum of exponentials below
-// that, the target's logit if it holds it, and for smoothing its weighted sum of logits.
 Tensor vocab_parallel_cross_entropy(const Tensor& logits, const Tensor& target, int64_t vocabulary,
                                     const Group& group, const LossOptions& options) {
   const detail::Caller caller("vocab_parallel_cross_entropy");
-  const Partition classes = check_logits(
-      logits, vocabulary, group, [&] { check_target(logits, target, vocabulary, options); });
-  const int64_t offset = classes.offset(group.rank());
-  const int64_t width = logits.size(-1);
-  const Tensor x = logits.to(at::toOpMathType(logits.scalar_type()));
-  const Tensor ignored = target == options.ignore_index();
-  const Tensor weights = options.weight().defined() ? options.weight().to(x.options()) : Tensor();
-  const double smoothing = options.label_smoothing();
-
-  // Finite, so that a shard of masked (-inf) logits, or an empty one, adds exactly nothing.
-  constexpr float kFloor = std::numeric_limits<float>::lowest();
-  const Tensor peak = width > 0 ? x.detach().amax(-1).clamp_min(kFloor)
-                                : at::full(target.sizes(), kFloor, x.options());
-  const Tensor local = target - offset;
-  const Tensor picked = width > 0 ? x.gather(-1, local.clamp(0, width - 1).unsqueeze(-1))
-                                        .squeeze(-1)
-                                        .masked_fill(local.lt(0).logical_or_(local.ge(width)), 0)
-                                  : at::zeros_like(peak);
-  std::vector<Tensor> parts = {peak, (x - peak.unsqueeze(-1)).exp_().sum(-1), picked};
-  if (smoothing > 0) {
-    parts.push_back((weights.defined() ? x * weights.narrow(0, offset, width) : x).sum(-1));
-  }
-  const auto all =  // each [ranks, ...]
-      gather_from(at::stack(parts).unsqueeze(0), 0, group,
-                  Partition::even(group.size(), group.size()))
-          .unbind(1);
-
-  const Tensor top = all[0].detach().amax(0);
-  const Tensor log_sum = (all[1] * (all[0].detach() - top).exp()).sum(0).log();
-  const Tensor row_weights =
-      (weights.defined() ? weights.take(target.masked_fill(ignored, 0)) : at::ones_like(top))
-          .masked_fill(ignored, 0);
-  Tensor losses = (log_sum + (top - all[2].sum(0))) * row_weights;
-  if (smoothing > 0) {
-    const Tensor normaliser = log_sum + top;
-    const Tensor spread =
-        (weights.defined() ? normaliser * weights.sum() : normaliser * vocabulary) - all[3].sum(0);
-    losses = losses * (1 - smoothing) + spread * (smoothing / static_cast<double>(vocabulary));
-  }
-  losses = losses.masked_fill(ignored, 0);
-
-  if (std::holds_alternative<torch::enumtype::kNone>(options.reduction())) return losses;
-  if (std::holds_alternative<torch::enumtype::kSum>(options.reduction())) return losses.sum();
-  return losses.sum() / row_weights.sum();
+  const Partition classes = check_logits(logits, vocabulary, group, [&] {
+    detail::check_target(logits.sizes().slice(0, logits.dim() - 1), target, vocabulary, options);
+  });
+  const Tensor wide = logits.to(at::toOpMathType(logits.scalar_type()));
+  Tensor losses = detail::row_losses(wide, target, classes, group, options).losses;
+  if (detail::keeps_rows(options)) return losses;
+  return detail::takes_mean(options) ? losses.sum() / detail::total_weight(target, wide, options)
+                                     : losses.sum();
 }
 
 std::tuple<Tensor, Tensor> vocab_parallel_topk(const Tensor& logits, int64_t k, int64_t vocabulary,

@@ -14,8 +14,9 @@ namespace {
 
 /// Without overlap, a bucket only has to be large enough to make a call's fixed cost small.
 constexpr int64_t kPlainBucketBytes = 4 << 20;
+constexpr int64_t kShmBucketBytes = 64 << 10;
 
-std::string kind_of(const ModelTensor& entry) {
+std::string bucket_key(const ModelTensor& entry) {
   std::string kind = concat(entry.tensor.scalar_type(), " ", entry.tensor.device());
   for (const Split& split : entry.placement) kind += " " + split.group.name();
   return kind;
@@ -26,6 +27,14 @@ int64_t typical_bytes(const ModelTensor& entry) {
   int64_t values = c10::multiply_integers(whole_shape(entry.tensor.sizes(), entry.placement));
   for (const Split& split : entry.placement) values /= split.group.size();
   return values * entry.tensor.element_size();
+}
+
+/// The parameter's own gradient, made dense first if it is sparse or missing.
+const at::Tensor& dense_gradient(const at::Tensor& parameter) {
+  const Gradient kind = gradient_of(parameter);
+  if (kind == Gradient::None) parameter.mutable_grad() = at::zeros_like(parameter);
+  if (kind == Gradient::Sparse) parameter.mutable_grad() = parameter.grad().to_dense();
+  return parameter.grad();
 }
 
 void average_sparse(const at::Tensor& parameter, const Group& data) {
@@ -82,7 +91,11 @@ std::vector<Bucket> Bucket::plan(const Parameters& parameters, const std::vector
   for (size_t index = parameters.size(); index-- > 0;) {
     if (!wanted[index]) continue;
     const int64_t bytes = typical_bytes(parameters[index]);
-    auto [filling, is_new] = open.try_emplace(kind_of(parameters[index]));
+    if (bytes > bucket_bytes) {  // the open bucket stays open for the small ones around it
+      buckets.emplace_back().members_.push_back(index);
+      continue;
+    }
+    auto [filling, is_new] = open.try_emplace(bucket_key(parameters[index]));
     if (is_new || filling->second.bytes + bytes > bucket_bytes) {
       filling->second = {buckets.size(), 0};
       buckets.emplace_back();
@@ -149,9 +162,14 @@ void average_now(const Parameters& parameters, const std::vector<Gradient>& agre
   std::vector<bool> dense;
   dense.reserve(agreed.size());
   for (const Gradient gradient : agreed) dense.push_back(gradient == Gradient::Dense);
-  for (Bucket& planned : Bucket::plan(parameters, dense, kPlainBucketBytes)) {
+  for (Bucket& planned : Bucket::plan(
+           parameters, dense, data.backend() == "shm" ? kShmBucketBytes : kPlainBucketBytes)) {
     Bucket bucket = std::move(planned);  // so that one flat tensor exists at a time
     const Caller caller(bucket.label());
+    if (bucket.members().size() == 1) {
+      all_reduce_(dense_gradient(parameters[bucket.members()[0]].tensor), data, ReduceOp::Mean);
+      continue;
+    }
     all_reduce_(bucket.pack(parameters), data, ReduceOp::Mean);
     bucket.unpack(parameters, agreed);
   }

@@ -53,7 +53,8 @@ class Bucket {
   at::Tensor flat_;
 };
 
-/// Averages the gradients that are `Dense` bucket by bucket, and then the `Sparse` ones.
+/// Averages the gradients that are `Dense` bucket by bucket, and then the `Sparse` ones. One that
+/// fills a bucket is not copied.
 void average_now(const Parameters& parameters, const std::vector<Gradient>& agreed,
                  const Group& data);
 

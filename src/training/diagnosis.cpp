@@ -59,8 +59,8 @@ std::string GradientDiagnosis::explain_scale(double scale) const {
   std::vector<std::string> twice;
   std::vector<std::string> short_of;
   for (const Group& group : model_groups(groups_)) {
-    for (double factor = group.size(); factor < 1e6; factor *= group.size()) {
-      if (is(factor)) twice.push_back(group.name());
+    for (int64_t factor = group.size(); factor < 1 << 20; factor *= group.size()) {
+      if (is(static_cast<double>(factor))) twice.push_back(group.name());
     }
     if (is(1.0 / group.size())) short_of.push_back(group.name());
   }

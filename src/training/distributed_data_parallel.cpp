@@ -2,7 +2,7 @@
 // rest when backward ends. Only then do the ranks compare which gradients exist, so a parameter
 // that some rank never used costs no waiting in between. Gradients stay local until that point,
 // and whatever the buckets got wrong (a sparse gradient, or one that changed after it was sent) is
-// averaged from them afterwards.
+// averaged from them afterwards. Without overlap there are no such buckets, and so all are.
 
 #include "shardwise/training/distributed_data_parallel.h"
 
@@ -75,7 +75,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     std::vector<bool> wanted;
     for (size_t i = 0; i < parameters.size(); ++i) {
       const at::Tensor& tensor = parameters[i].tensor;
-      wanted.push_back(tensor.requires_grad() && !sparse[i]);
+      wanted.push_back(group.channel().overlaps() && tensor.requires_grad() && !sparse[i]);
       now.emplace_back(wanted.back(), tensor.scalar_type(), tensor.device(), tensor.numel());
     }
     if (!force && now == planned_for) return;

@@ -171,7 +171,7 @@ class Verification {
         model_parameters(split_.model), model_parameters(twin_.model),
         [&] { return are_close(from_the_start(twin_.loss).item<double>(), report_.loss); },
         groups_);
-    const std::string found = first_finding(bias, groups_);
+    std::string found = first_finding(bias, groups_);
     if (!found.empty()) return found;
     return "the forward pass depends on the layout. Look for a missing sum, a plain mean over "
            "unequal parts (sw::mean), stock batch statistics (sw::SyncBatchNorm), or stock "

@@ -65,6 +65,15 @@ inline std::string first_line(const std::exception& error) {
   return std::string(text.substr(0, text.find('\n')));
 }
 
+/// The texts as `exec` takes them. They must outlive the result.
+inline std::vector<char*> pointers_to(const std::vector<std::string>& texts) {
+  std::vector<char*> pointers;
+  pointers.reserve(texts.size() + 1);
+  for (const std::string& text : texts) pointers.push_back(const_cast<char*>(text.c_str()));
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
 /// The number that all of `text` spells, if it does.
 template <typename Number>
 std::optional<Number> parse_number(std::string_view text) {

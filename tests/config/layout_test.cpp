@@ -36,6 +36,7 @@ parallel:
   timeout_seconds: 1.5
   reduce_in_float32: false
   check_calls: false
+  overlap: false
   plan:
     "Blocks.*.qkv": {style: column, segments: [3, 1, 1], pieces: 3, group: Spatial}
     blocks.*.out-proj: Row
@@ -49,7 +50,7 @@ parallel:
   EXPECT_EQ(layout.device, "cuda:1");
   EXPECT_EQ(layout.timeout_seconds, 1.5);
   EXPECT_TRUE(layout.share_gpus);
-  EXPECT_FALSE(layout.reduce_in_float32 || layout.check_calls);
+  EXPECT_FALSE(layout.reduce_in_float32 || layout.check_calls || layout.overlap);
   ASSERT_EQ(layout.plan.size(), 2U);
   EXPECT_EQ(layout.plan[0].pattern, "Blocks.*.qkv");
   EXPECT_THAT(layout.plan[0].segments, testing::ElementsAre(3, 1, 1));

@@ -95,6 +95,7 @@ TEST(Parallelize, ListsEveryProblemAndChangesNothing) {
               Mentions("style vocab", "3 pieces"));
   EXPECT_THAT(refusal("tokens: vocab, head: row"),
               Mentions("`tokens.weight` (dim 0", "(dim 1", "tied"));
+  EXPECT_THAT(refusal("'blocks.*.up': {style: column, bias: false}"), Mentions("drop a bias"));
   EXPECT_THAT(refusal("tokens: vocab"), Mentions("`head.weight` (left whole)"));
 }
 

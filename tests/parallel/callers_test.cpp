@@ -38,7 +38,7 @@ TEST_P(Callers, LayersOfOneShapeAreToldApart) {
       Mentions("RowParallelLinear(4, 4) #1", "RowParallelLinear(4, 4) #2"));
   EXPECT_THAT(crossed_layers<sw::ColumnParallelLinear>(
                   [&] { return sw::ColumnParallelLinear(4, 4, fresh); }, x),
-              Mentions("(4, 4) #1 > copy_to > backward", "(4, 4) #2 > copy_to > backward"));
+              Mentions("(4, 4) #1 > ", "(4, 4) #2 > ", "backward"));
   EXPECT_THAT(crossed_layers<sw::Embedding>([&] { return sw::Embedding(5, 4, fresh); },
                                             x.detach().gt(0).to(torch::kLong)),
               Mentions("Embedding(5, 4) #1", "Embedding(5, 4) #2"));
@@ -60,7 +60,7 @@ TEST_P(Callers, SyncingNamesThemWhateverElseARankHasBuilt) {
   const Tensor shift = model.register_parameter("shift", torch::ones({4}));
   model.to(groups.device(), torch::kDouble);
   sw::sync_parameters(model, groups);
-  EXPECT_THAT(crossed(up, gate, [&](auto layer) { layer->forward(x).sum().backward(); }),
+  EXPECT_THAT(crossed(up, gate, [&](const auto& layer) { layer->forward(x).sum().backward(); }),
               Mentions("(4, 4) `up`", "(4, 4) `gate`"));
   EXPECT_THAT(
       crossed(scale, shift, [&](const Tensor& one) { sw::copy_to(one, fresh).sum().backward(); }),

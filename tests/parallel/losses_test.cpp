@@ -12,7 +12,7 @@ TEST_P(Mean, WeighsRanksByTheirCounts) {
   EXPECT_SAME(sw::mean(sum, counts[rank], group), expected);
   EXPECT_SAME(sw::mean(sum, values(counts[rank]).to(torch::kLong), group), expected);
   EXPECT_SAME(sw::mean(sum.to(torch::kLong), counts[rank], group), expected);
-  EXPECT_SAME(sw::mean(sum, group, 8), values(0.5));
+  EXPECT_SAME(sw::mean(sum, sw::StepCount{8}, group), values(0.5));
   EXPECT_SAME(sw::mean(values(60000).to(torch::kHalf), 60000, group), values(1).to(torch::kHalf));
 }
 

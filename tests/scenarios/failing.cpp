@@ -51,7 +51,7 @@ SCENARIO(crossed_groups) {
   layer(torch::ones({1}));
 }
 
-// HOW: rank 1 goes wrong in the middle of a backward pass that has buckets in flight.
+// HOW: rank 1 goes wrong in the middle of a backward pass that, on Gloo, has buckets in flight.
 SCENARIO(fault_in_backward) {
   const sw::ProcessGroupManager groups(layout);
   torch::nn::Linear first(4, 4);

@@ -13,20 +13,11 @@
 
 #include "transport/deadline.h"
 #include "transport/network.h"
+#include "util/text.h"
 
 namespace fs = std::filesystem;
 using shardwise::detail::Deadline;
-
-namespace {
-
-std::vector<char*> pointers_to(const Command& texts) {
-  std::vector<char*> pointers;
-  for (const std::string& text : texts) pointers.push_back(const_cast<char*>(text.c_str()));
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
-}  // namespace
+using shardwise::detail::pointers_to;
 
 Process::Process(const Command& command, const Variables& variables) {
   Command environment;

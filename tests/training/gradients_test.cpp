@@ -158,7 +158,9 @@ INSTANTIATE_ON(DataPeers,
 // Rank 0 stays in its backward pass until the others have finished a bucket with it: they freeze
 // another parameter than it does, so what they learn from that bucket is a mismatch.
 TEST_P(DataPeers, BucketsAreSentDuringBackwardAndNamedOnAMismatch) {
-  const sw::ProcessGroupManager groups(test_layout());
+  sw::Layout layout = test_layout();
+  if (layout.backend != "nccl") layout.backend = "gloo";  // shm sends nothing during backward
+  const sw::ProcessGroupManager groups(layout);
   nn::Module model;
   const Tensor one = model.register_parameter("one", values({1}), rank == 0);
   const Tensor other = model.register_parameter("other", values({1}), rank != 0);

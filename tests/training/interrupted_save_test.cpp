@@ -41,7 +41,7 @@ TEST(InterruptedSave, WhatAKillWouldLeaveAtEachStepIsTheOldOrTheNewCheckpoint) {
 TEST(InterruptedSave, OnRankZeroAloneIsAnErrorAndNoHang) {
   const Scratch folder;
   for (const auto& [then, cause] :
-       {std::pair{"leave", "rank 1 left early"}, {"train", "MismatchError"}}) {
+       {std::pair{"leave", "rank 1 left early"}, {"train", "different calls"}}) {
     BareJob job(
         2, scenario("save_alone", "{tensor: 2, timeout_seconds: never}", {folder.path(), then}));
     EXPECT_THAT(job[0].finish(60).output, Mentions("in save", cause));

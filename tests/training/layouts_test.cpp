@@ -115,7 +115,7 @@ void train_both(const sw::ProcessGroupManager& groups, const Sizes& n, bool over
       std::optional<sw::DistributedDataParallel::NoSync> guard;
       if (ddp && micro == 0) guard.emplace(ddp->no_sync());
       const Tensor loss = sw::mean(model.loss_sum(mine(ids[micro]), mine(targets[micro])),
-                                   groups.group("batch"), count);
+                                   sw::StepCount{count}, groups.group("batch"));
       loss.backward();
       EXPECT_CLOSE(loss, expected);
     }

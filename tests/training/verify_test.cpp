@@ -113,7 +113,7 @@ class PlantedMistake : public testing::TestWithParam<at::ScalarType> {
     return problems(verify(mistake, shared_groups(), GetParam()));
   }
   template <typename Matcher>
-  static auto Only(const std::vector<std::string>& names, Matcher matcher) {
+  static auto Only(const std::vector<std::string>& names, const Matcher& matcher) {
     std::vector<testing::Matcher<std::pair<const std::string, std::string>>> each;
     each.reserve(names.size());
     for (const std::string& name : names) each.push_back(testing::Pair(name, matcher));

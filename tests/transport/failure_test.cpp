@@ -94,7 +94,7 @@ TEST_P(Failures, RanksThatWaitForEachOtherInTwoGroupsAreBothShown) {
 TEST_P(Failures, APeerErrorCrossesBackwardWithItsType) {
   for (const auto& [how, cause] : {std::pair{"kill", "rank 1 died"}, {"throw", "rank 1 threw"}}) {
     BareJob job(2, scenario("fault_in_backward", layout("data: 2"), {how}));
-    EXPECT_THAT(failure_of(job[0]), Mentions("PeerError: ", "the bucket of", cause));
+    EXPECT_THAT(failure_of(job[0]), Mentions("PeerError: ", "in DistributedDataParallel", cause));
     EXPECT_NE(job[1].finish(60).code, 0);
   }
 }

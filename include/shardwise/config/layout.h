@@ -15,12 +15,20 @@ namespace shardwise {
 struct PlanEntry {
   std::string pattern;  ///< A dotted module path, in which `*` stands for one element.
   std::string style;    ///< "column", "row" or "vocab".
+  /// The group that splits the layers: a mode, an axis or a named group.
   std::string group = "tensor";
+  /// Column and row: the split dimension is this many equal pieces that are never cut.
   std::optional<int64_t> pieces = {};
+  /// Column: the weight is fused from parts in these proportions.
   std::vector<int64_t> segments = {};
+  /// A column layer's input, or a row or vocab layer's output, is split along this dimension.
   std::optional<int64_t> sequence_dim = {};
+  /// Column: give every rank the whole output.
   std::optional<bool> gather_output = {};
+  /// Row: the input is this rank's part. If false, it is whole.
   std::optional<bool> input_is_parallel = {};
+  /// A plan cannot add or drop a bias, so this must be what the layer has.
+  std::optional<bool> bias = {};
 };
 
 /// A layout's `plan` section, in the file's order.
@@ -58,6 +66,9 @@ struct Layout {
   bool reduce_in_float32 = true;
   /// Compare each collective call between ranks first.
   bool check_calls = true;
+  /// On Gloo and NCCL, let column layers and `DistributedDataParallel` send while they compute.
+  bool overlap = true;
+  /// Which layers to split, and how. Nothing is split until it is passed to `parallelize`.
   Plan plan = {};
 
   /// "file:line" for each key that was read, such as "tensor" or "axes.h". Errors quote it.

@@ -16,9 +16,12 @@ namespace shardwise {
 ///     drop(x, {{0, batch_partition, groups.data()}, {1, sequence_partition, groups.tensor()}});
 class DropoutImpl : public torch::nn::Cloneable<DropoutImpl> {
  public:
+  /// Drops with the chance `p`, and scales the rest by 1 / (1 - p). `p` is 0 to 1.
   explicit DropoutImpl(double p = 0.5);
 
+  /// Does nothing: the layer has no parameters or buffers.
   void reset() override {}
+  /// Prints `shardwise::Dropout(p=0.1)`.
   void pretty_print(std::ostream& stream) const override;
   /// `placement` says which part of the whole tensor `x` is. It does not communicate.
   at::Tensor forward(const at::Tensor& x, const Placement& placement = {});
@@ -36,7 +39,9 @@ class DropoutImpl : public torch::nn::Cloneable<DropoutImpl> {
 /// The holder of a `DropoutImpl`.
 class Dropout : public torch::nn::ModuleHolder<DropoutImpl> {
  public:
+  /// The module that it holds.
   using Impl = DropoutImpl;
+  /// From `DropoutImpl`'s arguments, a `shared_ptr` to one, or `nullptr` for an empty holder.
   using ModuleHolder::ModuleHolder;
   /// Unlike the stock holder's, it takes a placement written in braces.
   at::Tensor operator()(const at::Tensor& x, const Placement& placement = {}) {

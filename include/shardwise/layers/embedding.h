@@ -24,6 +24,7 @@ class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
   /// With `sequence_dim`, the output leaves split evenly along that dimension.
   explicit EmbeddingImpl(torch::nn::EmbeddingOptions options, const Group& group = {},
                          std::optional<int64_t> sequence_dim = std::nullopt);
+  /// A whole table of `[rows, width]`, split over `group`, with the default options.
   EmbeddingImpl(int64_t rows, int64_t width, const Group& group = {})
       : EmbeddingImpl({rows, width}, group) {}
   EmbeddingImpl(const EmbeddingImpl&) = default;
@@ -31,7 +32,9 @@ class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
   EmbeddingImpl& operator=(const EmbeddingImpl& other);
   ~EmbeddingImpl() override = default;
 
+  /// Registers a new `weight`: this rank's rows of the options' `_weight`, or else drawn values.
   void reset() override;
+  /// Prints the whole table's sizes, the group and the partition.
   void pretty_print(std::ostream& stream) const override;
   /// `torch::save` writes this rank's rows, and notes which they are.
   void save(torch::serialize::OutputArchive& archive) const override;

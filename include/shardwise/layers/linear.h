@@ -3,6 +3,7 @@
 #include <torch/arg.h>
 #include <torch/nn/cloneable.h>
 #include <torch/nn/options/linear.h>
+#include <torch/nn/options/loss.h>
 #include <torch/nn/pimpl.h>
 
 #include <optional>
@@ -17,6 +18,7 @@ namespace shardwise {
 
 /// Options for `ColumnParallelLinear`. The sizes are the whole layer's.
 struct ColumnParallelLinearOptions {
+  /// By default the layer has a bias, takes a whole input, and leaves its output split.
   ColumnParallelLinearOptions(int64_t in_features, int64_t out_features)
       : in_features_(in_features), out_features_(out_features) {}
 
@@ -38,6 +40,7 @@ struct ColumnParallelLinearOptions {
 
 /// Options for `RowParallelLinear`. The sizes are the whole layer's.
 struct RowParallelLinearOptions {
+  /// By default the layer has a bias, takes a split input, and gives a whole output.
   RowParallelLinearOptions(int64_t in_features, int64_t out_features)
       : in_features_(in_features), out_features_(out_features) {}
 
@@ -86,6 +89,14 @@ class LinearBase : public Sharded, public detail::Labelled {
 
   /// Draws the values that `torch::nn::Linear` would, and keeps this rank's.
   void reset_parameters();
+  /// `vocab_parallel_cross_entropy` of a column or dense layer's output, made a few hundred rows at
+  /// a time, so that the logits never exist all at once. `target` has one class for each row of the
+  /// whole input, which is kept for backward. Unless `reduction` is none, it makes the gradients as
+  /// it goes, so call it under `NoGradGuard` if no backward pass will follow.
+  ///
+  ///     auto loss = head->cross_entropy(hidden, targets);
+  at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& target,
+                           const torch::nn::functional::CrossEntropyFuncOptions& options = {});
   /// False for a layer that was built under `SkipInit` and has no values yet.
   bool is_filled() const;
   /// The group that splits the layer.
@@ -138,7 +149,9 @@ class LinearModule : public torch::nn::Cloneable<Derived>, public LinearBase {
   }
   ~LinearModule() override = default;
 
+  /// Registers a new `weight` and `bias`, and draws them unless a `SkipInit` lives.
   void reset() override { build(*this); }
+  /// Prints the whole layer's sizes, the group, the partition and how the ends are split.
   void pretty_print(std::ostream& stream) const override { print(stream); }
   /// `torch::save` writes this rank's shards, and notes which they are.
   void save(torch::serialize::OutputArchive& archive) const override {
@@ -168,26 +181,27 @@ class LinearModule : public torch::nn::Cloneable<Derived>, public LinearBase {
 ///     sw::Linear up(width, 4 * width);
 class LinearImpl : public LinearModule<LinearImpl> {
  public:
+  /// A dense layer with a bias.
   LinearImpl(int64_t in_features, int64_t out_features)
       : LinearImpl(torch::nn::LinearOptions(in_features, out_features)) {}
+  /// A dense layer with the initial values of `torch::nn::Linear` under the same seed.
   explicit LinearImpl(const torch::nn::LinearOptions& options)
       : LinearModule({ColumnParallelLinearOptions(options.in_features(), options.out_features())
                           .bias(options.bias()),
                       Group()}),
         options(options) {}
 
-  /// Becomes that column or row layer in place, keeping its values. Call it before the first use.
-  template <typename Options>
-  void split(const Options& as, const Group& group) {
-    reshape({as, group});
-  }
-
+  /// Becomes that column layer in place, keeping its values. Call it before the first use.
+  void split(const ColumnParallelLinearOptions& as, const Group& group) { reshape({as, group}); }
+  /// The same, for a row layer.
+  void split(const RowParallelLinearOptions& as, const Group& group) { reshape({as, group}); }
   /// As `torch::nn::Linear`'s, or as that of the layer that it has become.
   at::Tensor forward(const at::Tensor& input) { return compute(input); }
 
   /// What the layer was made with.
   torch::nn::LinearOptions options;
 };
+/// The holder of a `LinearImpl`: a drop-in for `torch::nn::Linear` that a plan can split.
 TORCH_MODULE(Linear);
 
 /// A linear layer whose outputs are split: each rank computes its own part of them from the whole
@@ -197,8 +211,10 @@ TORCH_MODULE(Linear);
 ///     auto part = up(x);  // [..., this rank's part of 4 * width]
 class ColumnParallelLinearImpl : public LinearModule<ColumnParallelLinearImpl> {
  public:
+  /// With the default options. The sizes are the whole layer's.
   ColumnParallelLinearImpl(int64_t in_features, int64_t out_features, const Group& group)
       : ColumnParallelLinearImpl({in_features, out_features}, group) {}
+  /// Makes this rank's part, without communicating. Throws `ConfigError` if the options do not fit.
   ColumnParallelLinearImpl(const ColumnParallelLinearOptions& options, const Group& group)
       : LinearModule({options, group}), options(options) {}
 
@@ -208,6 +224,7 @@ class ColumnParallelLinearImpl : public LinearModule<ColumnParallelLinearImpl> {
   /// What the layer was made with.
   ColumnParallelLinearOptions options;
 };
+/// The holder of a `ColumnParallelLinearImpl`, whose outputs are split.
 TORCH_MODULE(ColumnParallelLinear);
 
 /// A linear layer whose inputs are split: the ranks' partial products are summed, and the bias is
@@ -217,8 +234,10 @@ TORCH_MODULE(ColumnParallelLinear);
 ///     auto y = down(torch::gelu(up(x)));  // [..., width], the same on every rank
 class RowParallelLinearImpl : public LinearModule<RowParallelLinearImpl> {
  public:
+  /// With the default options. The sizes are the whole layer's.
   RowParallelLinearImpl(int64_t in_features, int64_t out_features, const Group& group)
       : RowParallelLinearImpl({in_features, out_features}, group) {}
+  /// Makes this rank's part, without communicating. Throws `ConfigError` if the options do not fit.
   RowParallelLinearImpl(const RowParallelLinearOptions& options, const Group& group)
       : LinearModule({options, group}), options(options) {}
 
@@ -228,6 +247,7 @@ class RowParallelLinearImpl : public LinearModule<RowParallelLinearImpl> {
   /// What the layer was made with.
   RowParallelLinearOptions options;
 };
+/// The holder of a `RowParallelLinearImpl`, whose inputs are split.
 TORCH_MODULE(RowParallelLinear);
 
 }  // namespace shardwise

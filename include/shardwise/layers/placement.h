@@ -13,9 +13,11 @@ namespace shardwise {
 
 /// One dimension of a tensor, divided among one group.
 struct Split {
+  /// The dimension that is divided. A negative one counts from the end.
   int64_t dim;
   /// Each rank's length along `dim`.
   Partition partition;
+  /// The ranks that hold the parts, in the order of `partition`.
   Group group;
   /// For a fused tensor (q/k/v): the proportions of its parts. Each part is divided on its own,
   /// and a rank holds its share of each, one after another.

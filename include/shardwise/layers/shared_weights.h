@@ -53,7 +53,9 @@ template <typename Holder>
 class SharedWeights
     : public torch::nn::ModuleHolder<SharedWeightsImpl<typename Holder::ContainedType>> {
  public:
+  /// The module that it holds, which derives from the stock one.
   using Impl = SharedWeightsImpl<typename Holder::ContainedType>;
+  /// From a stock module and a group, a `shared_ptr<Impl>`, or `nullptr` for an empty holder.
   using torch::nn::ModuleHolder<Impl>::ModuleHolder;
 };
 

@@ -9,9 +9,11 @@ namespace shardwise {
 ///     auto model = [] { sw::SkipInit skip; return Model(); }();
 class SkipInit {
  public:
+  /// Starts skipping on this thread. Guards may nest.
   SkipInit();
   SkipInit(const SkipInit&) = delete;
   SkipInit& operator=(const SkipInit&) = delete;
+  /// Once the last guard has ended, new layers draw their values again.
   ~SkipInit();
 
   /// Whether one lives on this thread.

@@ -16,9 +16,12 @@ class SyncBatchNormImpl
     : public torch::nn::NormImplBase<1, SyncBatchNormImpl, torch::nn::BatchNormOptions>,
       public detail::Labelled {
  public:
+  /// Takes the stock options. It does not communicate.
   SyncBatchNormImpl(const torch::nn::BatchNormOptions& options, const Group& group);
 
+  /// Registers new parameters and running statistics, with their sums over the model axes.
   void reset() override;
+  /// Prints the options and the group.
   void pretty_print(std::ostream& stream) const override;
   /// Every rank of the group must call it, unless it uses the running statistics.
   at::Tensor forward(const at::Tensor& input);
@@ -37,6 +40,7 @@ class SyncBatchNormImpl
 
   Group group_;
 };
+/// The holder of a `SyncBatchNormImpl`.
 TORCH_MODULE(SyncBatchNorm);
 
 }  // namespace shardwise

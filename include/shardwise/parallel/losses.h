@@ -14,9 +14,13 @@ namespace shardwise {
 at::Tensor mean(const at::Tensor& local_sum, int64_t local_count, const Group& group);
 /// The same with the count in a tensor, such as `mask.sum()`. The host does not wait for it.
 at::Tensor mean(const at::Tensor& local_sum, const at::Tensor& local_count, const Group& group);
-/// For accumulation: this micro-batch's share of the mean over `step_count`, the count of all
-/// micro-batches on all ranks.
-at::Tensor mean(const at::Tensor& local_sum, const Group& group, int64_t step_count);
+/// The count of all of a step's micro-batches, on all ranks together.
+struct StepCount {
+  int64_t count;  ///< 1 or more.
+};
+
+/// For accumulation: this micro-batch's share of the mean over the whole step.
+at::Tensor mean(const at::Tensor& local_sum, StepCount step, const Group& group);
 
 /// The cosine similarity of every row of `a` with every row of `b`: `[..., n, d]` and `[..., m, d]`
 /// give `[..., n, m]`. A vector counts as one row, and a row of zeros gives zeros. It does not

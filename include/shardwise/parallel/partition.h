@@ -32,6 +32,7 @@ class Partition {
   /// Every rank's length.
   const std::vector<int64_t>& sizes() const { return sizes_; }
 
+  /// Whether every rank has the same length in both.
   bool operator==(const Partition&) const = default;
 
  private:

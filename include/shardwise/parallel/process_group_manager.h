@@ -13,7 +13,12 @@
 namespace shardwise {
 
 /// The groups that every layout has.
-enum class ParallelMode { World, Data, Model, Tensor };
+enum class ParallelMode {
+  World,  ///< All ranks.
+  Data,   ///< The ranks that hold the same shards and see different samples.
+  Model,  ///< The ranks that together hold one copy of the model.
+  Tensor  ///< The ranks that split a layer.
+};
 
 /// Connects the ranks and holds this rank's groups. All ranks construct it together, with the same
 /// layout. Several may live in one process if all ranks make them in the same order.

@@ -4,6 +4,12 @@ namespace shardwise {
 
 /// How the ranks' values combine. `Min` and `Max` pass a NaN on. On bools, `Sum` is "or" and
 /// `Product` is "and". `Mean` needs a floating-point or complex tensor.
-enum class ReduceOp { Sum, Mean, Min, Max, Product };
+enum class ReduceOp {
+  Sum,     ///< The sum, element by element.
+  Mean,    ///< The sum, divided by the group's size.
+  Min,     ///< The least of the ranks' values.
+  Max,     ///< The greatest of the ranks' values.
+  Product  ///< The product, element by element.
+};
 
 }  // namespace shardwise

@@ -12,8 +12,11 @@ struct AdamWParamState : torch::optim::AdamWParamState {
   TORCH_ARG(at::Tensor, master);
 
  public:
+  /// A copy that shares its tensors with this one, as the stock state's does.
   std::unique_ptr<OptimizerParamState> clone() const override;
+  /// Reads the stock state, and the master copy if the archive has one.
   void serialize(torch::serialize::InputArchive& archive) override;
+  /// Writes the stock state, and the master copy if there is one.
   void serialize(torch::serialize::OutputArchive& archive) const override;
 };
 
@@ -26,10 +29,14 @@ struct AdamWParamState : torch::optim::AdamWParamState {
 ///     sw::AdamW optimizer(sw::parameters(model), torch::optim::AdamWOptions(1e-3));
 class AdamW : public torch::optim::AdamW {
  public:
+  /// From parameters or parameter groups, and `torch::optim::AdamWOptions`.
   using torch::optim::AdamW::AdamW;
 
+  /// Steps each parameter that has a gradient, a tied one once. Returns `closure`'s loss, if given.
   at::Tensor step(LossClosure closure = nullptr) override;
+  /// `torch::save` writes this rank's state, with the master copies. `sw::save` suits any layout.
   void save(torch::serialize::OutputArchive& archive) const override;
+  /// `torch::load` reads what `save` wrote on this rank, under the same layout.
   void load(torch::serialize::InputArchive& archive) override;
 };
 

@@ -7,9 +7,9 @@
 
 namespace shardwise {
 
-/// While it lives, `backward()` does what `sync_gradients` does, sending each bucket of gradients
-/// as soon as it is ready. It does not wrap the model: call the model as before. It does not sync
-/// the initial values either: that is `sync_parameters`.
+/// While it lives, `backward()` does what `sync_gradients` does. On Gloo and NCCL it sends each
+/// bucket of gradients as soon as it is ready. It does not wrap the model: call the model as
+/// before. It does not sync the initial values either: that is `sync_parameters`.
 ///
 /// Every rank must make the same number of backward passes, each reaching at least one parameter.
 ///
@@ -25,6 +25,7 @@ class DistributedDataParallel {
    public:
     NoSync(NoSync&&) noexcept = default;
     NoSync& operator=(NoSync&&) = delete;
+    /// Once the last guard has ended, backward passes sync again.
     ~NoSync();
 
    private:
@@ -33,11 +34,13 @@ class DistributedDataParallel {
     std::shared_ptr<Reducer> reducer_;
   };
 
-  /// All ranks call it. The model must have all its parameters by now.
+  /// All ranks call it. The model must have all its parameters by now. `bucket_bytes` is the size
+  /// of the buckets that are sent during backward.
   DistributedDataParallel(ModuleRef model, const ProcessGroupManager& groups,
                           int64_t bucket_bytes = 8 << 20);
   DistributedDataParallel(DistributedDataParallel&&) noexcept = default;
   DistributedDataParallel& operator=(DistributedDataParallel&&) = delete;
+  /// Removes its hooks, so that `backward()` leaves gradients local again.
   ~DistributedDataParallel();
 
   /// A guard for all but the last backward pass of an accumulated step.

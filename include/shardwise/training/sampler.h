@@ -38,8 +38,9 @@ class DataSampler : public torch::data::samplers::Sampler<BatchShare> {
  public:
   /// A place in the data. It means the same on every layout.
   struct Position {
-    int64_t epoch = 0;
+    int64_t epoch = 0;   ///< Counted from 0.
     int64_t sample = 0;  ///< How many of the epoch's samples have been handed out.
+    /// Whether the epoch and the sample are the same in both.
     bool operator==(const Position&) const = default;
   };
 
@@ -73,8 +74,10 @@ template <typename Dataset>
 class AllowEmpty
     : public torch::data::datasets::BatchDataset<AllowEmpty<Dataset>, typename Dataset::BatchType> {
  public:
+  /// `dataset` must have a sample, since the first gives an empty batch its shapes.
   explicit AllowEmpty(Dataset dataset) : dataset_(std::move(dataset)) {}
 
+  /// The dataset's batch, or for no indices its first sample cut to no rows.
   typename Dataset::BatchType get_batch(c10::ArrayRef<size_t> indices) override {
     if (!indices.empty()) return dataset_.get_batch(indices);
     auto batch = dataset_.get_batch(std::vector<size_t>{0});
@@ -82,6 +85,7 @@ class AllowEmpty
     if constexpr (requires { batch.target; }) batch.target = batch.target.narrow(0, 0, 0);
     return batch;
   }
+  /// The dataset's number of samples.
   std::optional<size_t> size() const override { return dataset_.size(); }
 
  private:

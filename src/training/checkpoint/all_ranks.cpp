@@ -43,7 +43,7 @@ void open_with_all_ranks(const ProcessGroupManager& groups) {
   } catch (const MismatchError& error) {
     groups.world().channel().members().job->health->fail(
         error.what());  // no one will come to the rest
-    throw;
+    throw PeerError(error.what());
   }
 }
 

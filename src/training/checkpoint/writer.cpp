@@ -146,7 +146,8 @@ void write_checkpoint(const std::filesystem::path& folder, const SaveContents& c
     if (hold) hold->tidy();
     throw;
   }
-  if (!warning.empty()) TORCH_WARN(Caller::current(), ": ", warning);
+  if (warning.empty()) return;
+  TORCH_WARN(Caller::current(), ": ", warning);
 }
 
 }  // namespace shardwise::detail

@@ -1,10 +1,15 @@
 #include "transport/shm/algorithms.h"
 
+#include "transport/shm/stream_copy.h"
+
 namespace shardwise::detail {
 namespace {
 
 /// Up to this many bytes, one meeting beats the smaller traffic of slicing.
 constexpr size_t kWholeLimit = 16 << 10;
+
+/// From this size on, a result will have left the caches before it is used.
+constexpr size_t kLeastStreamed = 8 << 20;
 
 size_t longest(std::span<const Block> parts) {
   size_t bytes = 0;
@@ -29,9 +34,16 @@ size_t ShmAlgorithms::share() const {
   return boxes_.capacity() / boxes_.size() / Mailboxes::kAlignment * Mailboxes::kAlignment;
 }
 
-void ShmAlgorithms::combine(Kernel kernel, size_t offset, const std::byte* own, size_t bytes,
-                            std::byte* out) {
-  for (int rank = 0; rank < boxes_.size(); ++rank) sources_[rank] = boxes_.inbox(rank) + offset;
+// By distance, not by rank, so that the slot which a rank read is one that it will write.
+size_t ShmAlgorithms::slot(int from, int to) const {
+  return (to - from + boxes_.size()) % boxes_.size();
+}
+
+void ShmAlgorithms::combine(Kernel kernel, size_t pitch, size_t offset, const std::byte* own,
+                            size_t bytes, std::byte* out) {
+  for (int rank = 0; rank < boxes_.size(); ++rank) {
+    sources_[rank] = boxes_.inbox(rank) + slot(rank, boxes_.rank()) * pitch + offset;
+  }
   sources_[boxes_.rank()] = own;
   kernel(out, sources_.data(), boxes_.size(), bytes);
 }
@@ -51,7 +63,7 @@ void ShmAlgorithms::all_reduce_whole(Digest digest, Block in, std::byte* out, Ke
   in_rounds(in.bytes(), step, [&](size_t offset) {
     writer_.write(in, offset, step, boxes_.outbox());
     boxes_.exchange(digest);
-    combine(kernel, 0, in.data + offset, in.available(offset, step), out + offset);
+    combine(kernel, 0, 0, in.data + offset, in.available(offset, step), out + offset);
   });
 }
 
@@ -67,11 +79,12 @@ void ShmAlgorithms::all_reduce_sliced(Digest digest, Block in, std::byte* out, K
     const size_t slice = (in.available(offset, step) + unit - 1) / unit * Mailboxes::kAlignment;
     for (size_t rank = 0; rank < size; ++rank) {
       if (rank != me)
-        writer_.write(in, offset + rank * slice, slice, boxes_.outbox() + rank * slice);
+        writer_.write(in, offset + rank * slice, slice,
+                      boxes_.outbox() + slot(boxes_.rank(), static_cast<int>(rank)) * slice);
     }
     boxes_.exchange(digest);
     if (const size_t bytes = in.available(offset + me * slice, slice); bytes > 0) {
-      combine(kernel, me * slice, in.data + offset + me * slice, bytes, boxes_.outbox());
+      combine(kernel, slice, 0, in.data + offset + me * slice, bytes, boxes_.outbox());
     }
     boxes_.exchange(digest);
     for (size_t rank = 0; rank < size; ++rank) {
@@ -87,14 +100,16 @@ void ShmAlgorithms::reduce_scatter(Digest digest, std::span<const Block> parts, 
   const Block& mine = parts[me];
   in_rounds(longest(parts), step, [&](size_t offset) {
     for (int rank = 0; rank < boxes_.size(); ++rank) {
-      // Kernels take flat sources, so a strided part of our own goes through the box as well.
-      if (rank == me && mine.is_flat()) continue;
-      writer_.write(parts[rank], offset, step, boxes_.outbox() + rank * step);
+      if (rank == me && mine.has_long_runs()) continue;
+      writer_.write(parts[rank], offset, step, boxes_.outbox() + slot(me, rank) * step);
     }
     boxes_.exchange(digest);
-    if (const size_t bytes = mine.available(offset, step); bytes > 0) {
-      const std::byte* own = mine.is_flat() ? mine.data + offset : boxes_.inbox(me) + me * step;
-      combine(kernel, me * step, own, bytes, out + offset);
+    if (mine.has_long_runs()) {
+      mine.for_each_run(offset, step, [&](const std::byte* run, size_t done, size_t length) {
+        combine(kernel, step, done, run, length, out + offset + done);
+      });
+    } else if (const size_t bytes = mine.available(offset, step); bytes > 0) {
+      combine(kernel, step, 0, boxes_.inbox(me), bytes, out + offset);
     }
   });
 }
@@ -102,14 +117,21 @@ void ShmAlgorithms::reduce_scatter(Digest digest, std::span<const Block> parts, 
 void ShmAlgorithms::all_gather(Digest digest, Block in, std::span<const Block> parts) {
   const int me = boxes_.rank();
   const size_t step = boxes_.capacity();
+  size_t total = 0;
+  for (const Block& part : parts) total += part.bytes();
+  const auto fill = [&](const Block& part, size_t offset, const std::byte* from) {
+    if (total < kLeastStreamed || !part.has_long_runs()) return part.write(offset, step, from);
+    part.for_each_run(offset, step, [=](std::byte* run, size_t done, size_t length) {
+      stream_copy(run, from + done, length);
+    });
+    end_streaming();
+  };
   in_rounds(longest(parts), step, [&](size_t offset) {
     writer_.write(in, offset, step, boxes_.outbox());
     boxes_.exchange(digest);
+    if (parts[me].data != in.data && offset < in.bytes()) fill(parts[me], offset, in.data + offset);
     for (int rank = 0; rank < boxes_.size(); ++rank) {
-      if (rank != me) parts[rank].write(offset, step, boxes_.inbox(rank));
-    }
-    if (parts[me].data != in.data && offset < in.bytes()) {
-      parts[me].write(offset, step, in.data + offset);
+      if (rank != me) fill(parts[rank], offset, boxes_.inbox(rank));
     }
   });
 }
@@ -120,11 +142,11 @@ void ShmAlgorithms::all_to_all(Digest digest, std::span<const Block> sent,
   size_t total = longest(sent);  // of any rank, after the first round
   in_rounds(total, step, [&](size_t offset) {
     for (int rank = 0; rank < boxes_.size(); ++rank) {
-      writer_.write(sent[rank], offset, step, boxes_.outbox() + rank * step);
+      writer_.write(sent[rank], offset, step, boxes_.outbox() + slot(boxes_.rank(), rank) * step);
     }
     total = boxes_.exchange(digest, total);
     for (int rank = 0; rank < boxes_.size(); ++rank) {
-      received[rank].write(offset, step, boxes_.inbox(rank) + boxes_.rank() * step);
+      received[rank].write(offset, step, boxes_.inbox(rank) + slot(rank, boxes_.rank()) * step);
     }
   });
 }

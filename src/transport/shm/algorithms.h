@@ -28,8 +28,12 @@ class ShmAlgorithms {
  private:
   void all_reduce_whole(Digest digest, Block in, std::byte* out, Kernel kernel);
   void all_reduce_sliced(Digest digest, Block in, std::byte* out, Kernel kernel);
-  /// Reduces what every peer left at `offset` of its box with this rank's `own`.
-  void combine(Kernel kernel, size_t offset, const std::byte* own, size_t bytes, std::byte* out);
+  /// Which of an outbox's equal parts is for the rank `to`.
+  size_t slot(int from, int to) const;
+  /// Reduces this rank's `own` with what every peer left for it, from `offset` on in a slot of
+  /// `pitch` bytes.
+  void combine(Kernel kernel, size_t pitch, size_t offset, const std::byte* own, size_t bytes,
+               std::byte* out);
   /// An outbox's room for each destination.
   size_t share() const;
 

@@ -18,6 +18,8 @@ struct Block {
 
   size_t bytes() const { return rows * row_bytes; }
   bool is_flat() const { return rows <= 1 || row_bytes == stride; }
+  /// Whether its rows are long enough to be streamed or reduced one by one.
+  bool has_long_runs() const { return is_flat() || row_bytes >= 512; }
   /// How many of the `limit` bytes from `offset` on exist.
   size_t available(size_t offset, size_t limit) const {
     return offset < bytes() ? std::min(limit, bytes() - offset) : 0;
@@ -37,7 +39,7 @@ struct Block {
     });
   }
 
- private:
+  /// Calls `visit(run, bytes before it, length)` for each unbroken run of those bytes.
   template <typename Visit>
   void for_each_run(size_t offset, size_t limit, Visit visit) const {
     const size_t total = available(offset, limit);

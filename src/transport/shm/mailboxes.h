@@ -12,9 +12,11 @@ namespace shardwise::detail {
 /// The shared-memory protocol. Ranks go through rounds in step. In a round each fills its outbox,
 /// calls `exchange`, and may then read every rank's inbox until its next `exchange`.
 ///
-/// A rank has two buffers and uses them in turn, which saves a closing barrier: by the time it
-/// writes to a buffer again it has finished the round between, which each peer entered only after
-/// it was done reading. So a peer is never more than one round ahead or behind.
+/// There are two sets of buffers, used in turn, which saves a closing barrier: by the time a rank
+/// writes to a set again it has finished the round between, which each peer entered only after it
+/// was done reading. So a peer is never more than one round ahead or behind. Within a set, each
+/// rank moves on by one buffer each time. It thus writes where it last read, to cache lines that it
+/// has.
 ///
 /// A rank's round counter is stored with release and loaded with acquire order (or stronger).
 /// Nothing else orders the buffers, so the protocol holds on weakly ordered processors too.
@@ -51,7 +53,7 @@ class Mailboxes {
   struct Desk;
   Desk& desk(int rank) const;
   std::byte* buffer(int rank, uint32_t round) const {
-    return buffers_ + (2 * static_cast<size_t>(rank) + round % 2) * capacity_;
+    return buffers_ + (2 * ((rank + round / 2) % ranks_.size()) + round % 2) * capacity_;
   }
   bool has_arrived(int rank) const;
   bool spin_for(int rank) const;

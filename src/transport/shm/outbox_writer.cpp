@@ -1,10 +1,7 @@
 #include "transport/shm/outbox_writer.h"
 
-#if defined(__x86_64__)
-#include <emmintrin.h>
-#endif
-
 #include "transport/deadline.h"
+#include "transport/shm/stream_copy.h"
 
 namespace shardwise::detail {
 namespace {
@@ -16,35 +13,23 @@ constexpr uint32_t kTrialPeriod = 33;
 /// Streaming must win by this much, since it makes the reader go to memory too.
 constexpr double kStreamingMargin = 1.5;
 
-/// Copies past the caches, where the processor can, and orders the copy before later stores.
-void stream_copy(std::byte* to, const std::byte* from, size_t bytes) {
-  size_t done = 0;
-#if defined(__x86_64__)
-  for (; done + 64 <= bytes; done += 64) {
-    for (size_t i = done; i < done + 64; i += sizeof(__m128i)) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to + i),
-                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
-    }
-  }
-  _mm_sfence();  // release order does not cover these stores
-#endif
-  std::memcpy(to + done, from + done, bytes - done);
-}
-
 }  // namespace
 
 void OutboxWriter::write(const Block& block, size_t offset, size_t limit, std::byte* outbox) {
   const size_t bytes = block.available(offset, limit);
-  if (bytes < kLeastTimed || !block.is_flat()) return block.read(offset, limit, outbox);
+  if (bytes < kLeastTimed || !block.has_long_runs()) return block.read(offset, limit, outbox);
 
   const bool streaming_wins =
       std::min(plain_[0], plain_[1]) > kStreamingMargin * std::min(streaming_[0], streaming_[1]);
   const bool streams = streaming_wins != (++copies_ % kTrialPeriod == 0);
   const auto start = Clock::now();
   if (streams) {
-    stream_copy(outbox, block.data + offset, bytes);
+    block.for_each_run(offset, limit, [=](const std::byte* run, size_t done, size_t length) {
+      stream_copy(outbox + done, run, length);
+    });
+    end_streaming();
   } else {
-    std::memcpy(outbox, block.data + offset, bytes);
+    block.read(offset, limit, outbox);
   }
   const std::chrono::duration<double> spent = Clock::now() - start;
   Costs& costs = streams ? streaming_ : plain_;

@@ -8,9 +8,9 @@
 namespace shardwise::detail {
 
 std::optional<Region> reserve_region(Board& board, int size) {
-  // Pieces of 64 KiB for each peer stay in the second-level cache and make meetings rare.
+  // Pieces of 128 KiB for each peer stay in the second-level cache and make meetings rare.
   const size_t peers = std::bit_ceil(static_cast<size_t>(size));
-  const size_t preferred = std::min<size_t>(peers * (64 << 10), 1 << 20);
+  const size_t preferred = std::min<size_t>(peers * (128 << 10), 1 << 20);
   const size_t least = std::max<size_t>(peers * Mailboxes::kAlignment, 4 << 10);
   for (size_t capacity = preferred; capacity >= least; capacity /= 2) {
     const size_t bytes = Mailboxes::bytes_for(size, capacity);

@@ -9,7 +9,7 @@ namespace shardwise::detail {
 /// Where in a host's segment one group's mailboxes lie.
 struct Region {
   size_t offset;
-  size_t capacity;  // of each buffer; a rank has two
+  size_t capacity;  // of each buffer; there are two for each rank
 };
 
 /// Reserves a region for `size` ranks: a smaller one when room is short, or none.

@@ -1,0 +1,1 @@
+"""Times Shardwise beside Megatron-Core, DTensor, DistributedDataParallel, Gloo and Open MPI."""

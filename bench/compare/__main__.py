@@ -1,0 +1,71 @@
+"""Times Shardwise beside its peers on the same cores, in alternating rounds."""
+
+import argparse
+import json
+import subprocess
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from .contenders import Field
+from .instructions import count_instructions
+from .job import BenchError
+from .report import format_instructions, format_table, plot
+from .suites import SUITES, Table
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
+    parser.add_argument("suites", nargs="*", choices=[*SUITES, "instructions"], help="default: all")
+    parser.add_argument("-n", "--ranks", type=int, default=2)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("build/bench"),
+        help="a folder for results.md, .json and .png",
+    )
+    arguments = parser.parse_args()
+    if arguments.ranks < 2 or arguments.rounds < 1:
+        parser.error("give 2 or more ranks, and 1 or more rounds")
+    return arguments
+
+
+def run(arguments: argparse.Namespace) -> None:
+    field = Field(arguments.ranks, arguments.device)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    tables: list[Table] = []
+    results: dict[str, Any] = {
+        "ranks": field.ranks,
+        "device": field.device,
+        "more ranks than cores": field.is_crowded,
+    }
+    texts = []
+
+    def publish(text: str) -> None:
+        print(text, flush=True)
+        texts.append(text)
+        (arguments.output / "results.md").write_text("\n".join(texts), encoding="utf-8")
+        (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
+
+    publish(
+        f"{field.ranks} ranks on {field.device}{', more than there are cores' * field.is_crowded}. "
+        f"Medians of {arguments.rounds} rounds; bold is the other's time over Shardwise's.\n"
+    )
+    for suite in arguments.suites or [*SUITES, "instructions"]:
+        if suite == "instructions":
+            results[suite] = count_instructions()
+            publish(format_instructions(results[suite]))
+            continue
+        for title, races in SUITES[suite](field, arguments.rounds):
+            tables.append((title, races))
+            results[title] = [asdict(race) for race in races]
+            publish(format_table(tables[-1]))
+    plot(tables, arguments.output / "results.png")
+
+
+try:
+    run(parse_arguments())
+except (BenchError, OSError, subprocess.CalledProcessError) as error:
+    raise SystemExit(f"bench: {error}") from None

@@ -1,0 +1,79 @@
+"""How each contender is started, with the settings that suit it best."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from .job import Contender
+
+OURS = "Shardwise"
+
+# With these, glibc keeps freed memory and asks for huge pages, so that large tensors cost no page
+# faults. It costs memory, so each peer runs both ways and is judged by its better figure.
+KEEP_MEMORY = {
+    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.hugetlb=1"
+    ":glibc.malloc.trim_threshold=68719476736"
+}
+
+
+@dataclass
+class Field:
+    ranks: int
+    device: str
+
+    @property
+    def is_crowded(self) -> bool:
+        return self.device == "cpu" and self.ranks > len(os.sched_getaffinity(0))
+
+    def launcher(self, ranks: int | None = None) -> list[str]:
+        return ["shardwise", "run", "-n", str(ranks or self.ranks)]
+
+    def worker(self, layout: str) -> list[str]:
+        return ["--", "bench_worker", f"parallel: {{device: {self.device}, {layout}}}"]
+
+    def ours(self, layout: str = "tensor: auto", name: str = OURS) -> Contender:
+        return Contender(name, self.ranks, [self.launcher() + self.worker(layout)])
+
+    def ours_alone(self) -> Contender:
+        """One rank, with the threads that it has among the others."""
+        ask = [*self.launcher(), "--no-label", "--", "printenv", "OMP_NUM_THREADS"]
+        threads = subprocess.check_output(ask, text=True).split()[0]
+        variables = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+        return Contender("one rank", 1, [self.launcher(1) + self.worker("")], variables)
+
+    def python(self, name: str, both_ways: bool = True) -> list[Contender]:
+        # Gloo's socket thread otherwise displaces the thread whose lock it then spins on.
+        command = [*self.launcher(), "--", "chrt", "--batch", "0", sys.executable]
+        command += ["-m", "compare.peer_worker", name, self.device]
+        variables = {
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONPATH": str(Path(__file__).parent.parent),
+        }
+        if name == "Megatron-Core":
+            variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # its overlap relies on that
+        ways = [Contender(name, self.ranks, [command], variables)]
+        if self.device == "cpu" and both_ways:
+            ways.append(
+                Contender(f"{name}, keeping memory", self.ranks, [command], variables | KEEP_MEMORY)
+            )
+        return ways
+
+    def open_mpi(self) -> list[Contender]:
+        """With and without its single-copy transfers, since either may be the faster."""
+        if self.device != "cpu" or not shutil.which("bench_mpi_worker"):
+            return []
+        command = ["mpirun", "--allow-run-as-root", "-n", str(self.ranks)]
+        command += [
+            "--oversubscribe",
+            "--bind-to",
+            "none" if self.is_crowded else "core:overload-allowed",
+        ]
+        command += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
+        ways = {"Open MPI": [], "Open MPI, copying twice": ["--mca", "smsc", "^cma"]}
+        return [
+            Contender(name, self.ranks, [[*command, *way, "bench_mpi_worker"]], KEEP_MEMORY)
+            for name, way in ways.items()
+        ]

@@ -1,0 +1,159 @@
+"""The Python peers' side of the comparison: peer_worker NAME DEVICE SOCKET."""
+
+import gc
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .job import Order
+from .peer_models import STYLES, Model, Style, seeded_normal
+
+Work = tuple[Callable[[], Any], list[float]]
+
+
+def collective(order: Order, device: torch.device) -> Work:
+    work, ranks = order["work"], dist.get_world_size()
+    whole = order["rows"] * 1024
+    length = whole // ranks if work == "all_gather" else whole
+    x = (torch.arange(length) % 1021 * (dist.get_rank() + 1)).to(device, torch.float)
+    out = (
+        x
+        if work == "all_reduce"
+        else x.new_empty(whole if work == "all_gather" else whole // ranks)
+    )
+    call: Callable[[], Any] = {
+        "all_reduce": lambda: dist.all_reduce(x),
+        "all_gather": lambda: dist.all_gather_into_tensor(out, x),
+        "reduce_scatter": lambda: dist.reduce_scatter_tensor(out, x),
+    }[work]
+    call()
+    check = out.cpu().double().dot((torch.arange(len(out)) % 13).double()).item()
+    x.zero_()
+    return call, [check]
+
+
+def blocks(order: Order, style: Style, device: torch.device) -> Work:
+    model = Model(order, style).to(device)
+    trains = order["work"] == "blocks"
+    x = seeded_normal([order["batch"], order["length"], order["width"]], 3).to(device)
+    upstream = seeded_normal(x.shape, 4).to(device)
+    leaves = [*model.parameters(), x.requires_grad_(trains)]
+
+    def call() -> torch.Tensor:
+        if not trains:
+            with style.without_gradients():
+                return model.blocks(x)
+        for leaf in leaves:
+            leaf.grad = None
+        y = model.blocks(x)
+        y.backward(upstream)
+        return y.detach()
+
+    y = call()
+    return call, [
+        (y * upstream).sum().item(),
+        y.norm().item(),
+        x.grad.norm().item() if trains else 0,
+    ]
+
+
+def step(order: Order, style: Style, device: torch.device) -> Work:
+    model = Model(order, style).to(device)
+    generator = torch.Generator().manual_seed(5)
+    ids = torch.randint(
+        order["vocabulary"], [order["batch"], order["length"] + 1], generator=generator
+    )
+    ids = style.share_of(ids).to(device)
+    wrapped = style.wrap(model)
+    split = [p for p in model.parameters() if style.is_split(p)]
+    whole = [p for p in model.parameters() if not style.is_split(p)]
+    # On the local tensors, which spares DTensor its dispatch.
+    stepped = [style.local(p.detach()) for p in split + whole]
+    optimizer = torch.optim.AdamW(stepped, lr=1e-4, fused=True)
+
+    def call() -> tuple[torch.Tensor, torch.Tensor]:
+        with style.loss_context():
+            loss = style.loss(wrapped(ids[:, :-1]), ids[:, 1:])
+            loss.backward()
+        # Megatron-Core's own clipping needs a GPU, so this is what it does, for any device.
+        shards, replicas = ([style.local(p.grad) for p in kind] for kind in (split, whole))
+        square = torch.nn.utils.get_total_norm(replicas, foreach=True).square()
+        if shards:
+            part = torch.nn.utils.get_total_norm(shards, foreach=True).square()
+            dist.all_reduce(part)
+            square += part
+        if (scale := 1 / (square.sqrt() + 1e-6)) < 1:
+            torch._foreach_mul_(shards + replicas, scale)
+        for tensor, gradient in zip(stepped, shards + replicas, strict=True):
+            tensor.grad = gradient
+        optimizer.step()
+        for tensor in stepped + split + whole:
+            tensor.grad = None
+        return style.local(loss.detach()), square.sqrt()
+
+    def mean(loss: torch.Tensor) -> float:
+        dist.all_reduce(loss)
+        return float(loss / dist.get_world_size())
+
+    first_loss, norm = call()
+    return call, [mean(first_loss), norm.item(), mean(call()[0])]
+
+
+def main(name: str, device_type: str, path: str) -> None:
+    on_gpu = device_type == "cuda"
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    style = STYLES.get(name, Style)(device)
+
+    def peak_bytes() -> int:
+        if on_gpu:
+            return int(torch.cuda.max_memory_allocated())
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+    def settle() -> None:
+        if on_gpu:
+            torch.cuda.synchronize()
+        dist.barrier()
+
+    with socket.socket(socket.AF_UNIX) as driver:
+        driver.connect(path)
+        answers = driver.makefile("w")
+        print(json.dumps({"rank": dist.get_rank(), "idle": peak_bytes()}), file=answers, flush=True)
+        for order in map(json.loads, driver.makefile()):
+            answer: Order
+            if "calls" not in order:
+                prepare = step if order["work"] == "step" else blocks
+                call, check = (
+                    collective(order, device) if "rows" in order else prepare(order, style, device)
+                )
+                gc.collect()
+                gc.freeze()
+                Path("/proc/self/clear_refs").write_text("5")
+                if on_gpu:
+                    torch.cuda.reset_peak_memory_stats()
+                answer = {"check": check}
+            else:
+                settle()
+                start = time.perf_counter()
+                for _ in range(order["calls"]):
+                    call()
+                # On the CPU the calls have ended, and a barrier on Gloo would only add its time.
+                if on_gpu:
+                    settle()
+                answer = {"seconds": time.perf_counter() - start, "peak": peak_bytes()}
+            print(json.dumps(answer), file=answers, flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,68 @@
+"""Times one piece of work on several jobs, in alternating rounds."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+from .job import BenchError, Job, Order
+
+LEAST_SECONDS = 0.04  # of one turn
+
+
+@dataclass
+class Timing:
+    seconds: list[float] = field(default_factory=list)
+    """A call on the slowest rank, in each round."""
+    peak_bytes: int = 0
+    idle_bytes: int = 0
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+@dataclass
+class Race:
+    label: str
+    order: Order
+    timings: dict[str, Timing]
+
+
+def check_agreement(label: str, checks: dict[str, list[list[float]]], tolerance: float) -> None:
+    first, expected = next(iter(checks.items()))
+    for name, found in checks.items():
+        # A contender with fewer ranks does the same work, so it is compared with the first ranks.
+        for ours, theirs in zip(expected, found, strict=False):
+            if not all(
+                math.isclose(a, b, rel_tol=tolerance) for a, b in zip(ours, theirs, strict=True)
+            ):
+                raise BenchError(f"{label}: {name} gives {theirs}, but {first} gives {ours}")
+
+
+def race(label: str, order: Order, jobs: list[Job], rounds: int) -> Race:
+    checks = {
+        job.contender.name: [answer["check"] for answer in job.ask(order | job.contender.changes)]
+        for job in jobs
+    }
+    # The collectives move whole numbers. The models round differently.
+    check_agreement(label, checks, 1e-12 if "rows" in order else 1e-3)
+
+    timings = {job.contender.name: Timing(idle_bytes=job.idle_bytes) for job in jobs}
+
+    def take_turn(job: Job, calls: int) -> float:
+        answers = job.ask({"calls": calls})
+        timings[job.contender.name].peak_bytes = max(answer["peak"] for answer in answers)
+        return float(max(answer["seconds"] for answer in answers) / calls)
+
+    def count_calls(job: Job) -> int:
+        calls = 1
+        while (seconds := take_turn(job, calls)) * calls < LEAST_SECONDS / 2:
+            calls *= 4
+        return math.ceil(LEAST_SECONDS / seconds)
+
+    turns = [(job, count_calls(job)) for job in jobs]
+    for _ in range(rounds):
+        for job, calls in turns:
+            timings[job.contender.name].seconds.append(take_turn(job, calls))
+        turns.reverse()
+    return Race(label, order, timings)

@@ -1,0 +1,115 @@
+"""Races as Markdown tables and as a plot."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from .contenders import OURS
+from .race import Race, Timing
+from .suites import Table
+
+
+def peers_of(race: Race) -> dict[str, list[Timing]]:
+    """Each other contender's timings, in all the ways that it ran."""
+    peers: dict[str, list[Timing]] = {}
+    for name, timing in race.timings.items():
+        if name != OURS:
+            peers.setdefault(name.split(",")[0], []).append(timing)
+    return peers
+
+
+def fastest(ways: list[Timing]) -> Timing:
+    return min(ways, key=lambda timing: timing.median)
+
+
+def ratios(race: Race, peer: Timing) -> tuple[float, float, float]:
+    """The peer's median over ours, and the least and greatest ratio within a round."""
+    ours = race.timings[OURS]
+    each = [theirs / mine for theirs, mine in zip(peer.seconds, ours.seconds, strict=True)]
+    return peer.median / ours.median, min(each), max(each)
+
+
+def figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{figure(seconds * scale)} {unit}"
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in [header, *rows]]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) + "\n"
+
+
+def time_row(race: Race) -> list[str]:
+    ours = race.timings[OURS]
+    spread = (max(ours.seconds) - min(ours.seconds)) / ours.median
+    row = [race.label, f"{duration(ours.median)} (spread {spread:.0%})"]
+    for ways in peers_of(race).values():
+        ratio, least, most = map(figure, ratios(race, fastest(ways)))
+        row.append(f"{duration(fastest(ways).median)}: **{ratio}x** ({least} to {most})")
+    return row
+
+
+def memory_row(race: Race) -> list[str]:
+    def cell(timing: Timing) -> str:
+        return f"{timing.peak_bytes / 1e6:.0f} MB ({timing.idle_bytes / 1e6:.0f} idle)"
+
+    ours = race.timings[OURS]
+    leanest = [min(ways, key=lambda way: way.peak_bytes) for ways in peers_of(race).values()]
+    grown = ours.peak_bytes - ours.idle_bytes
+    shares = [
+        f"{cell(peer)}: ours is **{ours.peak_bytes / peer.peak_bytes:.2f}x**, "
+        f"or {grown / (peer.peak_bytes - peer.idle_bytes):.2f}x above idle"
+        for peer in leanest
+    ]
+    return [f"{race.label}: peak memory", cell(ours), *shares]
+
+
+def format_table(table: Table) -> str:
+    title, races = table
+    rows = [time_row(race) for race in races]
+    if races[0].order["work"] == "step" or "one block" in title:
+        rows += [memory_row(race) for race in races]
+    return markdown([title, OURS, *peers_of(races[0])], rows)
+
+
+def format_instructions(counts: dict[str, tuple[int, int]]) -> str:
+    rows = [
+        [label, f"{ours:,}", f"{stock:,}", f"{ours / stock - 1:+.1%}"]
+        for label, (ours, stock) in counts.items()
+    ]
+    return markdown(
+        ["instructions of 10 passes", "a group of one", "torch::nn", "difference"], rows
+    )
+
+
+def plot(tables: list[Table], path: Path) -> None:
+    """A bar for each race: the time of the fastest other library over ours."""
+    bars = []
+    for title, races in tables:
+        for race in races:
+            peers = {
+                name: fastest(ways) for name, ways in peers_of(race).items() if name[0].isupper()
+            }
+            if peers:
+                name = min(peers, key=lambda one: peers[one].median)
+                bars.append((f"{title}, {race.label}", name, *ratios(race, peers[name])))
+    picture = Figure(figsize=(10, 1 + 0.25 * len(bars)), layout="constrained")
+    axes = picture.subplots()
+    for name in dict.fromkeys(bar[1] for bar in bars):
+        places = [i for i, bar in enumerate(bars) if bar[1] == name]
+        axes.barh(places, [bars[i][2] for i in places], label=name)
+    axes.hlines(
+        range(len(bars)), [bar[3] for bar in bars], [bar[4] for bar in bars], "black", linewidth=1
+    )
+    axes.set_yticks(range(len(bars)), [bar[0] for bar in bars], fontsize=8)
+    axes.axvline(1, color="black", linestyle=":")
+    axes.set_xlabel("the fastest peer's time over Shardwise's; lines span the rounds")
+    axes.margins(y=0.01)
+    axes.invert_yaxis()
+    if bars:
+        axes.legend()
+    picture.savefig(path, dpi=90)

@@ -1,0 +1,152 @@
+// Shardwise's side of bench/compare. compare/peer_models.py has the same models and inputs.
+//
+//   bench_worker LAYOUT SOCKET
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include "driver_link.h"
+#include "model.h"
+
+namespace {
+
+namespace sw = shardwise;
+using Json = nlohmann::json;
+using torch::Tensor;
+
+Tensor seeded_normal(at::IntArrayRef shape, int64_t seed) {
+  return torch::randn(shape, at::detail::createCPUGenerator(seed));
+}
+
+Work collective(const Json& order, const sw::ProcessGroupManager& groups) {
+  const sw::Group& world = groups.world();
+  const std::string name = order.at("work");
+  const int64_t rows = order.at("rows").get<int64_t>() / (name == "all_gather" ? world.size() : 1);
+  const Tensor flat =
+      (torch::arange(rows * 1024) % 1021 * (world.rank() + 1)).to(groups.device(), torch::kFloat);
+  // Along the inner dimension, the same values in the same parts, which are columns instead.
+  const int64_t dim = order.value("dim", 0);
+  const int64_t parts = dim == 0 || name == "all_gather" ? 1 : world.size();
+  const int64_t width = dim == 0 ? 1024 : order.at("part_width").get<int64_t>();
+  const Tensor x = flat.view({parts, -1, width}).transpose(0, 1).flatten(1).contiguous();
+  const sw::OptionalPartition partition =
+      sw::Partition::even(x.size(dim) * (name == "all_gather" ? world.size() : 1), world.size());
+
+  std::function<Tensor()> call = [=] { return sw::all_reduce_(x, world); };
+  if (name == "all_gather") call = [=] { return sw::all_gather(x, dim, world, partition); };
+  if (name == "reduce_scatter") call = [=] { return sw::reduce_scatter(x, dim, world, partition); };
+  const Tensor out = torch::cat(call().split(width, 1)).flatten().to(torch::kCPU, torch::kDouble);
+  const auto check = out.dot((torch::arange(out.numel()) % 13).to(torch::kDouble)).item<double>();
+  x.zero_();  // sums of zeros never overflow
+  return {call, {check}};
+}
+
+lm::Model seeded_model(const lm::Config& config, const sw::ProcessGroupManager& groups) {
+  const sw::SkipInit skip;
+  lm::Model model(config, groups);
+  const auto fill = [](const Tensor& local, const Tensor& whole, const sw::Placement& placement) {
+    local.detach().copy_(sw::local_part(0.02 * whole, placement));
+  };
+  fill(model->tokens->weight, seeded_normal({config.vocabulary, config.width}, 1),
+       model->tokens->placements().at("weight"));
+  fill(model->positions->weight, seeded_normal({config.context, config.width}, 2), {});
+  int64_t seed = 10;
+  for (const auto& module : model->modules()) {
+    auto* linear = module->as<sw::Linear>();
+    if (linear == nullptr || !linear->bias.defined()) continue;  // the head is tied
+    const int64_t out = linear->options.out_features();
+    auto placements = linear->placements();
+    fill(linear->weight, seeded_normal({out, linear->options.in_features()}, seed++),
+         placements["weight"]);
+    fill(linear->bias, seeded_normal({out}, seed++), placements["bias"]);
+  }
+  model->to(groups.device());
+  return model;
+}
+
+lm::Config shape_of(const Json& order) {
+  lm::Config config = lm::Config::gpt2();
+  config.vocabulary = order.at("vocabulary");
+  config.blocks = order.at("blocks");
+  config.width = order.at("width");
+  config.hidden = 4 * config.width;
+  config.heads = config.key_value_heads = config.width / config.head_width;
+  return config;
+}
+
+/// "token" is a forward pass through the blocks, and "blocks" has the backward pass too.
+Work blocks(const Json& order, const sw::ProcessGroupManager& groups) {
+  const lm::Model model = seeded_model(shape_of(order), groups);
+  const bool trains = order.at("work") == "blocks";
+  const Tensor x = seeded_normal({order.at("batch"), order.at("length"), model->config.width}, 3)
+                       .to(groups.device())
+                       .requires_grad_(trains);
+  const Tensor upstream = seeded_normal(x.sizes(), 4).to(groups.device());
+  std::vector<Tensor> leaves = sw::parameters(model);
+  leaves.push_back(x);
+  const auto call = [=] {
+    const c10::InferenceMode inference(!trains);
+    Tensor y = x;
+    for (const auto& block : *model->blocks) y = block->as<lm::Block>()->forward(y, {});
+    if (!trains) return y;
+    for (const Tensor& leaf : leaves) leaf.mutable_grad().reset();
+    y.backward(upstream);
+    return y.detach();
+  };
+  const Tensor y = call();
+  return {call,
+          {(y * upstream).sum().item<double>(), y.norm().item<double>(),
+           trains ? x.grad().norm().item<double>() : 0}};
+}
+
+Work step(const Json& order, const sw::ProcessGroupManager& groups) {
+  const lm::Model model = seeded_model(shape_of(order), groups);
+  const Tensor ids = torch::randint(model->config.vocabulary,
+                                    {order.at("batch"), order.at("length").get<int64_t>() + 1},
+                                    at::detail::createCPUGenerator(5), torch::kLong);
+  const auto optimizer =
+      std::make_shared<sw::AdamW>(sw::parameters(model), torch::optim::AdamWOptions(1e-4));
+  const auto ddp = std::make_shared<sw::DistributedDataParallel>(model, groups);
+  const auto call = [model, ids, optimizer, ddp, &groups] {
+    const Tensor loss = model.ptr()->loss(ids);
+    loss.backward();
+    const double norm = sw::clip_grad_norm(model, groups, 1.0);
+    optimizer->step();
+    optimizer->zero_grad();
+    return std::pair{loss.item<double>(), norm};
+  };
+  const auto [first_loss, norm] = call();
+  return {call, {first_loss, norm, call().first}};
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  if (argc != 3) throw std::runtime_error("start this with ./run bench");
+  const sw::MemoryPool pool;
+  const sw::ProcessGroupManager groups(sw::Layout::from_yaml(argv[1]));
+  const c10::Device device = groups.device();
+  const auto prepare = [&](const Json& order) {
+    Work work = order.contains("rows")       ? collective(order, groups)
+                : order.at("work") == "step" ? step(order, groups)
+                                             : blocks(order, groups);
+    if (device.is_cuda()) at::getDeviceAllocator(device.type())->resetPeakStats(device.index());
+    return work;
+  };
+  const auto settle = [&] {
+    if (device.is_cuda()) torch::cuda::synchronize(device.index());
+    sw::barrier(groups.world());
+  };
+  const auto peak_bytes = [&] {
+    if (device.is_cpu()) return status_bytes("VmHWM");
+    std::ignore = torch::empty({1}, device);  // starts the allocator
+    return at::getDeviceAllocator(device.type())
+        ->getDeviceStats(device.index())
+        .allocated_bytes[0]
+        .peak;
+  };
+  serve_driver(argv[2], groups.world().rank(), prepare, settle, peak_bytes);
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "bench: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,11 @@
+# What ./run bench compares Shardwise with. PyTorch is the build that cuda.yml has, so that both
+# sides run the same kernels. peers.txt lists what comes from PyPI.
+channels:
+  - conda-forge
+dependencies:
+  - pytorch=2.10.0=cuda130*
+  - python=3.13
+  - pip
+  - numpy
+  - matplotlib-base
+  - valgrind

@@ -1,0 +1,65 @@
+#!/usr/bin/env bash
+# package_check.sh ARCHIVE: builds and trains the starter project outside the checkout, from the
+# archive and from a git URL. ./run package-check calls it.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+archive=$1
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+export RES_OPTIONS=attempts:0
+
+fail() { echo "package check: $*" >&2 && exit 1; }
+
+# trains BUILD_FOLDER: on two ranks, and its loss must fall.
+trains() {
+  cmake --build "$1" --parallel "$(nproc)" --target run | tee "$1.log"
+  grep -q 'verify: ok' "$1.log" || fail "$1 was not verified"
+  awk '/ step / { last = $NF; if (!first) first = last } END { exit !(last < first / 2) }' "$1.log" ||
+    fail "$1 did not learn"
+}
+
+# refused TEXT CMAKE_ARGS...: configuring the starter must fail, and say TEXT.
+refused() {
+  local text=$1
+  shift
+  rm -rf refused
+  ! cmake -S starter -B refused "$@" >refused.log 2>&1 || fail "it configured with $*"
+  tr -s ' \n' ' ' <refused.log | grep -qF "$text" || fail "no '$text' in: $(<refused.log)"
+}
+
+echo "== From the archive, in a folder that it was not built for"
+mkdir "moved package"
+tar -xf "$archive" -C "moved package" --strip-components=1
+package="-DCMAKE_PREFIX_PATH=$work/moved package"
+cp -r "moved package/share/shardwise/starter" starter
+! grep -rE '#include <(gloo|nlohmann|CLI|yaml|nccl)' "moved package/include" || fail "a private header shows"
+ldd "moved package/bin/shardwise" | grep -F "moved package/bin/../lib" >/dev/null ||
+  fail "the command does not use the library beside it"
+cmake -S starter -B from-archive "$package" --log-level=ERROR
+trains from-archive
+
+echo "== A missing or another LibTorch, and a missing yaml-cpp"
+refused "needs LibTorch" "$package" -DCMAKE_DISABLE_FIND_PACKAGE_Torch=ON
+mkdir other-torch
+echo 'add_library(torch INTERFACE IMPORTED)' >other-torch/TorchConfig.cmake
+echo 'set(PACKAGE_VERSION 2.0.1)' >other-torch/TorchConfigVersion.cmake
+refused "other-torch has 2.0.1" "$package" -DTorch_DIR="$work/other-torch"
+sed -i 's/libyaml-cpp\.so/libyaml-absent.so/g' "moved package"/lib*/cmake/shardwise/shardwise-config.cmake
+refused "Install yaml-cpp" "$package"
+
+echo "== From a git URL"
+git init --quiet --initial-branch=main source
+git -C "$root" ls-files -z --cached --others --exclude-standard | tar -C "$root" --null -T - -c | tar -x -C source
+git -C source add --all
+git -C source -c user.name=check -c user.email=check@localhost commit --quiet --message "The working tree"
+# Unoptimised and in a few large files, which is the quickest way through LibTorch's headers.
+cmake -S starter -B from-git -DSHARDWISE_GIT="file://$work/source" --log-level=ERROR \
+  -DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=40 \
+  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+! grep -E '"file": .*shardwise-(src|build)/(tests|examples|bench)/' from-git/compile_commands.json ||
+  fail "the subproject builds tests or examples"
+grep '"command": .*CMakeFiles/train.dir' from-git/compile_commands.json >train.command
+! grep -E -- ' -(Wall|Wextra|Werror|fPIC|O[0-3]) ' train.command || fail "our flags reach the parent"
+trains from-git
+echo "The package check passed."
