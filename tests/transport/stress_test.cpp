@@ -144,11 +144,13 @@ TEST(Stress, ASoakOnOverlappingGroupsIsExactAndFlat) {
     const std::string layout =
         concat("{backend: ", backend,
                ", tensor: 2, axes: {h: 2}, groups: {plane: [tensor, h], batch: [data, h]}}");
-    // AddressSanitizer holds freed memory back, which would look like growth.
+    // Each thread's cache of freed blocks counts as heap in use, and AddressSanitizer holds freed
+    // memory back. Both would look like growth.
+    const Variables no_caches = {
+        {"GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"},
+        {"ASAN_OPTIONS", "quarantine_size_mb=0:allocator_release_to_os_interval_ms=0"}};
     const auto outcome =
-        Process(launched(8, scenario("soak", layout, {concat(calls)})),
-                {{"ASAN_OPTIONS", "quarantine_size_mb=0:allocator_release_to_os_interval_ms=0"}})
-            .finish(1800);
+        Process(launched(8, scenario("soak", layout, {concat(calls)})), no_caches).finish(1800);
     std::cout << calls << " calls on " << backend << ":\n" << outcome.output;
     EXPECT_EQ(outcome.code, 0);
     EXPECT_THAT(outcome.output, testing::Not(Mentions("WRONG")));
