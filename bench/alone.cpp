@@ -32,7 +32,7 @@ int main() {
           const auto y = model->forward(ids);
           if (trains) y.sum().backward();
         };
-        pass();
+        measured(pass);  // pays for what happens only once, and is not counted
         measured(pass);
       }
     }

@@ -19,6 +19,6 @@ def count_instructions() -> dict[str, tuple[int, int]]:
             return next(int(line.split()[1]) for line in lines if line.startswith("totals:"))
 
         return {
-            label: (total(2 * i + 1), total(2 * i + 2))
+            label: (total(4 * i + 2), total(4 * i + 4))
             for i, label in enumerate(labels.splitlines())
         }
