@@ -60,7 +60,8 @@ void train(const sw::ProcessGroupManager& groups) {
     sw::sync_gradients(model, groups);
     sw::clip_grad_norm(model, groups, 1.0);
     optimizer.step();
-    if ((++step == 1 || step % 50 == 0) && prints)
+    ++step;
+    if ((step == 1 || step % 50 == 0) && prints)
       std::cout << "step " << step << "  loss " << loss.item<double>() << std::endl;
   }
   sw::save(kCheckpoint, model, optimizer, groups, {{"step", step}});
