@@ -2,6 +2,7 @@ add_executable(shardwise_command
   cores.cpp
   layout_command.cpp
   main.cpp
+  output_queue.cpp
   output_relay.cpp
   rank_process.cpp
   run_command.cpp

@@ -18,7 +18,7 @@ void print_grid(const Grid& grid, std::ostream& out) {
                 [](const Grid::Axis& axis) { return axis.name == Grid::kRest && axis.size == 1; });
   std::vector<std::string> factors;
   for (Grid::Axis& axis : axes) {
-    if (axis.name == Grid::kRest) axis.name = "(unnamed)";
+    axis.name = Grid::shown(axis.name);
     factors.push_back(detail::concat(axis.name, " ", axis.size));
   }
   out << grid.world_size() << (grid.world_size() == 1 ? " rank = " : " ranks = ")

@@ -1,17 +1,18 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
-namespace shardwise::tools {
+#include "output_queue.h"
+#include "transport/deadline.h"
 
-/// Writes all of `text`, unless the reader has gone. False if it has.
-bool write_all(int descriptor, const std::string& text);
+namespace shardwise::tools {
 
 /// Carries one output stream of a rank to ours, in whole, labelled lines.
 class OutputRelay {
  public:
   /// `target` is our standard output or error.
-  OutputRelay(int target, std::string label);
+  OutputRelay(OutputQueue& queue, int target, std::string label);
   OutputRelay(const OutputRelay&) = delete;
   OutputRelay& operator=(const OutputRelay&) = delete;
   ~OutputRelay();
@@ -24,18 +25,24 @@ class OutputRelay {
 
   /// Passes on what is there, without blocking. False if there was nothing.
   bool pump();
+  /// When an unfinished line, such as a prompt, is to be shown. Only a terminal gets those.
+  const std::optional<detail::Deadline>& show_at() const { return show_at_; }
+  /// Passes on the unfinished line.
+  void show();
   /// Passes on all that is left, with any unfinished line.
   void finish();
 
  private:
-  void emit(bool everything);
   void close_our_end();
 
+  OutputQueue& queue_;
   int target_;
+  bool is_terminal_;
   std::string label_;
   int our_end_ = -1;
   int rank_end_ = -1;
   std::string pending_;
+  std::optional<detail::Deadline> show_at_;
 };
 
 }  // namespace shardwise::tools

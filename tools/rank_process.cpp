@@ -11,6 +11,7 @@
 #include <cstring>
 #include <system_error>
 
+#include "exec_arguments.h"
 #include "util/text.h"
 
 namespace shardwise::tools {
@@ -41,17 +42,17 @@ void prepare_child(const RankSpec& spec, pid_t parent, int output, int errors) {
 
 }  // namespace
 
-RankProcess::RankProcess(const RankSpec& spec)
-    : output(STDOUT_FILENO, label_of(spec)),
-      errors(STDERR_FILENO, label_of(spec)),
+RankProcess::RankProcess(const RankSpec& spec, OutputQueue& queue)
+    : output(queue, STDOUT_FILENO, label_of(spec)),
+      errors(queue, STDERR_FILENO, label_of(spec)),
       rank_(spec.rank) {
-  std::vector<std::string> command = spec.command;
   std::vector<std::string> variables;
   for (const auto& [name, value] : spec.environment) variables.push_back(name + "=" + value);
-  const auto arguments = detail::pointers_to(command);
-  const auto environment = detail::pointers_to(variables);
+  const auto arguments = pointers_to(spec.command);
+  const auto environment = pointers_to(variables);
   const auto fail = [&](int error) {
-    throw std::system_error(error, std::generic_category(), "cannot start `" + command[0] + "`");
+    throw std::system_error(error, std::generic_category(),
+                            "cannot start `" + spec.command[0] + "`");
   };
 
   std::array<int, 2> report{};  // closes at a successful exec, and carries errno otherwise

@@ -25,7 +25,7 @@ struct RankSpec {
 class RankProcess {
  public:
   /// Call it before this process starts any thread. Throws if the program cannot be started.
-  explicit RankProcess(const RankSpec& spec);
+  RankProcess(const RankSpec& spec, OutputQueue& queue);
   RankProcess(const RankProcess&) = delete;
   RankProcess& operator=(const RankProcess&) = delete;
   /// Kills what is left of the rank.

@@ -7,6 +7,7 @@
 #include "launch/store_server.h"
 #include "shardwise/errors.h"
 #include "supervisor.h"
+#include "transport/network.h"
 #include "util/text.h"
 
 namespace shardwise::tools {
@@ -20,15 +21,22 @@ void check_options(const RunOptions& options) {
   if (options.command[0].starts_with('-')) {
     throw ConfigError("unknown option `" + options.command[0] + "`; see shardwise run --help");
   }
-  if (options.node_rank >= options.nodes) {
-    throw ConfigError(concat("--node-rank is ", options.node_rank, " but --nodes is ",
-                             options.nodes, "; number the hosts from 0"));
+  if (options.host() >= options.host_count()) {
+    throw ConfigError(concat("--node-rank is ", options.host(), " but --nodes is ",
+                             options.host_count(), "; number the hosts from 0"));
   }
-  if (options.nodes > 1 && options.master_address.empty()) {
+  if (options.host_count() > 1 && options.master_address.empty()) {
     throw ConfigError(
         "several hosts need --master-addr, the address of the one with --node-rank 0");
   }
-  if (int64_t{options.nodes} * options.ranks > detail::kMaxRanks) {
+  if (options.host_count() > 1 && !options.node_rank) {
+    throw ConfigError("several hosts need --node-rank, this one's number from 0");
+  }
+  if (!options.nodes && !options.master_address.empty() &&
+      !detail::is_loopback(options.master_address)) {
+    throw ConfigError("--master-addr is for several hosts; give --nodes too, even if it is 1");
+  }
+  if (int64_t{options.host_count()} * options.ranks > detail::kMaxRanks) {
     throw ConfigError(concat("a job has at most ", detail::kMaxRanks, " ranks"));
   }
 }
@@ -42,10 +50,11 @@ Environment job_environment(const RunOptions& options, bool we_serve, int thread
     if (equals == std::string::npos || text.starts_with("TORCHELASTIC_")) continue;
     variables[text.substr(0, equals)] = text.substr(equals + 1);
   }
-  variables["WORLD_SIZE"] = variables["ROLE_WORLD_SIZE"] = concat(options.nodes * options.ranks);
+  variables["WORLD_SIZE"] = variables["ROLE_WORLD_SIZE"] =
+      concat(options.host_count() * options.ranks);
   variables["LOCAL_WORLD_SIZE"] = concat(options.ranks);
-  variables["GROUP_RANK"] = concat(options.node_rank);
-  variables["GROUP_WORLD_SIZE"] = concat(options.nodes);
+  variables["GROUP_RANK"] = concat(options.host());
+  variables["GROUP_WORLD_SIZE"] = concat(options.host_count());
   variables["ROLE_NAME"] = "default";
   variables["MASTER_ADDR"] = options.master_address;
   variables["MASTER_PORT"] = concat(options.master_port);
@@ -65,21 +74,21 @@ int run_job(RunOptions options) {
   check_options(options);
   // On one host we hold the port from the start, so launches never race for one. On several, the
   // port is agreed beforehand and rank 0 serves the store, since it knows when all are done.
-  const bool we_serve = options.nodes == 1;
+  const bool we_serve = options.host_count() == 1;
   std::optional<detail::Listener> listener;
   if (we_serve) {
     options.master_address = "127.0.0.1";
     listener = detail::listen_on(options.master_address, options.master_port);
     options.master_port = listener->port;
   } else if (options.master_port == 0) {
-    options.master_port = 29500;
+    options.master_port = detail::kDefaultPort;
   }
 
   const auto shares = share_cores(usable_cores(), cpu_quota(), options.ranks);
   Environment variables = job_environment(options, we_serve, shares[0].threads);
   Supervisor supervisor;
   for (int local = 0; local < options.ranks; ++local) {
-    const int rank = options.node_rank * options.ranks + local;
+    const int rank = options.host() * options.ranks + local;
     variables["RANK"] = variables["ROLE_RANK"] = concat(rank);
     variables["LOCAL_RANK"] = concat(local);
     supervisor.start({rank, options.command, variables,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -8,13 +9,16 @@ namespace shardwise::tools {
 
 struct RunOptions {
   int ranks = 1;  // on this host
-  int nodes = 1;
-  int node_rank = 0;
+  std::optional<int> nodes;
+  std::optional<int> node_rank;
   std::string master_address;
   uint16_t master_port = 0;
   bool bind = true;
   bool label = true;
   std::vector<std::string> command;
+
+  int host_count() const { return nodes.value_or(1); }
+  int host() const { return node_rank.value_or(0); }
 };
 
 /// `shardwise run`. Returns its exit code.

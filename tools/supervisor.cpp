@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstring>
 #include <functional>
@@ -21,8 +22,10 @@ constexpr double kNoticeSeconds = 1;
 constexpr double kTerminateSeconds = 3;
 /// After we are told to stop, the time for ranks to save their work. A second signal ends it.
 constexpr double kShutdownSeconds = 30;
-
-void say(const std::string& text) { write_all(STDERR_FILENO, "shardwise: " + text + "\n"); }
+/// `timeout` signals its child and then the child's group, so one request may arrive twice.
+constexpr double kEchoSeconds = 0.25;
+/// After we are told to stop, how long the last output waits for a reader that takes nothing.
+constexpr int kReaderMilliseconds = 1000;
 
 }  // namespace
 
@@ -59,24 +62,46 @@ int Supervisor::wait() {
     rank.output.finish();
     rank.errors.finish();
   }
-  if (!verdict_.empty()) say(verdict_);
+  output_.end_line();
+  if (!verdict_.empty()) output_.add(this, STDERR_FILENO, "shardwise: ", verdict_ + "\n");
+  drain_output();
   return exit_code_;
 }
 
 void Supervisor::await_events() {
+  // While output waits for its reader, so do the ranks that have more.
+  const bool reads = output_.awaited() < 0;
+  int timeout = -1;
+  const auto wake_at = [&](const std::optional<detail::Deadline>& moment) {
+    if (!moment) return;
+    const auto left = static_cast<int>(moment->left().count());
+    timeout = timeout < 0 ? left : std::min(timeout, left);
+  };
+  wake_at(next_signal_at_);
   std::vector<OutputRelay*> relays;
   std::vector<pollfd> events;
   for (RankProcess& rank : ranks_) {
     for (OutputRelay* relay : {&rank.output, &rank.errors}) {
       relays.push_back(relay);
-      events.push_back({relay->descriptor(), POLLIN, 0});
+      events.push_back({reads ? relay->descriptor() : -1, POLLIN, 0});
+      wake_at(relay->show_at());
     }
   }
   events.push_back({signals_, POLLIN, 0});
-  poll(events.data(), events.size(),
-       next_signal_at_ ? static_cast<int>(next_signal_at_->left().count()) : -1);
+  events.push_back({output_.awaited(), POLLOUT, 0});
+  poll(events.data(), events.size(), timeout);
   for (size_t i = 0; i < relays.size(); ++i) {
     if (events[i].revents != 0) relays[i]->pump();
+    if (const auto& moment = relays[i]->show_at(); moment && moment->passed()) relays[i]->show();
+  }
+  output_.flush();
+}
+
+void Supervisor::drain_output() {
+  for (output_.flush(); output_.awaited() >= 0; output_.flush()) {
+    std::array<pollfd, 2> events = {{{signals_, POLLIN, 0}, {output_.awaited(), POLLOUT, 0}}};
+    if (poll(events.data(), events.size(), echoes_until_ ? kReaderMilliseconds : -1) == 0) return;
+    handle_signals();
   }
 }
 
@@ -93,15 +118,23 @@ void Supervisor::handle_signals() {
     } else if (number == SIGUSR1 || number == SIGUSR2) {
       signal_all(number);  // clusters warn of a job's end with these
     } else if (number != SIGPIPE) {
-      signal_all(interrupted_ ? SIGKILL : number);
-      if (exit_code_ == 0) {
-        exit_code_ = 128 + number;
-        verdict_ = detail::concat("stopped by signal ", number, " (", strsignal(number), ")");
-        schedule(SIGKILL, kShutdownSeconds);
-      }
-      interrupted_ = ending_ranks_ = true;
+      stop(number);
     }
   }
+}
+
+void Supervisor::stop(int signal) {
+  if (echoes_until_) {
+    if (echoes_until_->passed()) signal_all(SIGKILL);
+    return;
+  }
+  signal_all(signal);
+  echoes_until_.emplace(kEchoSeconds);
+  ending_ranks_ = true;
+  if (exit_code_ != 0) return;
+  exit_code_ = 128 + signal;
+  verdict_ = detail::concat("stopped by signal ", signal, " (", strsignal(signal), ")");
+  schedule(SIGKILL, kShutdownSeconds);
 }
 
 void Supervisor::note_ending(RankProcess& rank) {

@@ -19,23 +19,27 @@ class Supervisor {
   Supervisor& operator=(const Supervisor&) = delete;
   ~Supervisor();
 
-  void start(const RankSpec& spec) { ranks_.emplace_back(spec); }
+  void start(const RankSpec& spec) { ranks_.emplace_back(spec, output_); }
   /// Returns the exit code: the first failure's, 128 plus a signal that we were sent, or 0.
   int wait();
 
  private:
   void await_events();
+  void drain_output();
+  void stop(int signal);
   void handle_signals();
   void note_ending(RankProcess& rank);
   void signal_all(int number) const;
   void schedule(int signal, double seconds);
 
   int signals_;
+  OutputQueue output_;
   std::list<RankProcess> ranks_;
   int exit_code_ = 0;
   std::string verdict_;
   bool ending_ranks_ = false;  // so that what we killed is not reported as a failure
-  bool interrupted_ = false;
+  /// Set by the first signal to stop. Until then another is taken for its echo.
+  std::optional<detail::Deadline> echoes_until_;
   int next_signal_ = 0;
   std::optional<detail::Deadline> next_signal_at_;
 };

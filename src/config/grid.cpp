@@ -61,7 +61,7 @@ Grid::Grid(const Layout& layout, int world_size) : world_size_(world_size), unio
     axes_.push_back({name, static_cast<int>(size), stride});
     stride *= static_cast<int>(size);
   }
-  names_ = {"world", "data", "model", "tensor"};
+  names_.assign(kModeNames.begin(), kModeNames.end());
   for (const auto& axis : layout.axes) names_.push_back(axis.first);
   for (const auto& group : layout.groups) names_.push_back(group.first);
 }
@@ -105,7 +105,7 @@ std::string describe(const Layout& layout, const Grid& grid) {
   std::ostringstream text;
   text << std::boolalpha << "ranks: " << grid.world_size() << '\n';
   for (const auto& axis : grid.axes()) {
-    text << (axis.name == Grid::kRest ? "rest of model" : axis.name) << ": " << axis.size << '\n';
+    text << Grid::shown(axis.name) << ": " << axis.size << '\n';
   }
   for (auto [name, axes] : layout.groups) {
     std::sort(axes.begin(), axes.end());

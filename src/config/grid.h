@@ -17,6 +17,10 @@ class Grid {
   };
   /// The axis for whatever of `model` the named axes leave. No group of the user's can have it.
   static inline const std::string kRest;
+  /// What messages call an axis or group.
+  static std::string shown(const std::string& name) {
+    return name == kRest ? "rest of model" : name;
+  }
 
   /// Throws `ConfigError` if the layout is wrong or does not fit.
   Grid(const Layout& layout, int world_size);

@@ -36,7 +36,7 @@ double read_timeout(const Entry& entry) {
 }
 
 std::string read_choice(const Entry& entry) {
-  if (entry.is_null()) return "auto";
+  if (entry.is_null() || entry.integer() == Layout::kAuto) return "auto";
   if (entry.word().empty()) entry.reject("give one word, such as `auto`");
   return entry.word();
 }
@@ -72,7 +72,12 @@ void read_key(const Entry& entry, Layout& layout) {
   layout.origins[key] = entry.origin();
   const auto named = [&] {
     auto entries = entry.entries(Entry::Keys::Names);
-    for (const Entry& child : entries) layout.origins[key + "." + child.key] = child.origin();
+    for (const Entry& child : entries) {
+      // In braces, `h:2` is a key without a value.
+      if (child.value.IsNull() && child.key.find(':') != std::string::npos)
+        child.fail("`" + child.key + "` has no value; put a space after the colon");
+      layout.origins[key + "." + child.key] = child.origin();
+    }
     return entries;
   };
 
@@ -173,8 +178,12 @@ Layout read_layout(const std::string& text, const std::string& file) try {
   validate(layout);
   return layout;
 } catch (const YAML::Exception& error) {
-  throw ConfigError(concat(file, ":", error.mark.line + 1, ": this is not valid YAML (", error.msg,
-                           "); check the brackets and quotes, and indent with spaces, not tabs"));
+  const bool is_alias = error.msg.starts_with(YAML::ErrorMsg::UNKNOWN_ANCHOR) ||
+                        error.msg == YAML::ErrorMsg::ALIAS_NOT_FOUND;
+  throw ConfigError(
+      concat(file, ":", error.mark.line + 1, ": this is not valid YAML (", error.msg, "); ",
+             is_alias ? "`*` starts an alias, so put a pattern that starts with it in quotes"
+                      : "check the brackets and quotes, and indent with spaces, not tabs"));
 }
 
 }  // namespace

@@ -1,18 +1,27 @@
 #include "config/plan_reader.h"
 
+#include <algorithm>
+
+#include "config/validation.h"
+#include "util/text.h"
+
 namespace shardwise::detail {
 namespace {
 
+const std::vector<std::string> kOptions = {
+    "style", "group", "pieces", "segments", "sequence_dim", "gather_output", "input_is_parallel",
+    "bias"};
+
 std::string read_style(const Entry& entry) {
   std::string style = entry.word();
-  if (style != "column" && style != "row" && style != "vocab") {
-    entry.reject("the styles are column, row and vocab");
-  }
+  if (!is_style(style)) entry.reject("the styles are column, row and vocab");
   return style;
 }
 
 void read_option(const Entry& option, PlanEntry& plan) {
   const std::string key = keyword(option.key);
+  if (std::find(kOptions.begin(), kOptions.end(), key) == kOptions.end()) option.unknown(kOptions);
+  if (option.value.IsNull()) return;  // as a program writes an option that is not set
   if (key == "style") {
     plan.style = read_style(option);
   } else if (key == "group") {
@@ -28,11 +37,8 @@ void read_option(const Entry& option, PlanEntry& plan) {
     plan.gather_output = option.boolean();
   } else if (key == "input_is_parallel") {
     plan.input_is_parallel = option.boolean();
-  } else if (key == "bias") {
-    plan.bias = option.boolean();
   } else {
-    option.unknown({"style", "group", "pieces", "segments", "sequence_dim", "gather_output",
-                    "input_is_parallel", "bias"});
+    plan.bias = option.boolean();
   }
 }
 

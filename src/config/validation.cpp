@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "config/yaml_entry.h"
 #include "shardwise/errors.h"
 #include "util/text.h"
 
@@ -50,7 +49,7 @@ std::set<std::string> validate_names(const Layout& layout) {
     reject(layout, layout.axes.size() > kMaxNames ? "axes" : "groups",
            concat("a layout has at most ", kMaxNames, " axes and ", kMaxNames, " groups"));
   }
-  std::set<std::string> names = {"world", "data", "model", "tensor"};
+  std::set<std::string> names(kModeNames.begin(), kModeNames.end());
   const auto claim = [&](const std::string& section, const std::string& name) {
     if (name.empty() || is_mode_name(keyword(name)) || !names.insert(name).second) {
       reject(layout, section + "." + name,
@@ -105,7 +104,9 @@ void validate_plan(const Layout& layout, const std::set<std::string>& groups) {
     const auto forbid = [&](bool given, const std::string& what) {
       if (given) reject(layout, "plan." + entry.pattern, "`" + entry.pattern + "` " + what);
     };
-    forbid(entry.style != "column" && entry.style != "row" && entry.style != "vocab",
+    forbid(entry.pattern.find("**") != std::string::npos,
+           "has `**`, which a plan does not take; write a `*` for each element");
+    forbid(!is_style(entry.style),
            "has the style `" + entry.style + "`; the styles are column, row and vocab");
     forbid(entry.style == "vocab" && entry.pieces.has_value(),
            "has `pieces`, which only linear layers take; remove it");
@@ -121,7 +122,11 @@ void validate_plan(const Layout& layout, const std::set<std::string>& groups) {
 }  // namespace
 
 bool is_mode_name(const std::string& name) {
-  return name == "world" || name == "data" || name == "model" || name == "tensor";
+  return std::find(kModeNames.begin(), kModeNames.end(), name) != kModeNames.end();
+}
+
+bool is_style(const std::string& name) {
+  return name == "column" || name == "row" || name == "vocab";
 }
 
 void reject(const Layout& layout, const std::string& key, const std::string& problem) {

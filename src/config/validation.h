@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 
@@ -10,8 +11,12 @@ namespace shardwise::detail {
 constexpr int64_t kMaxRanks = 1 << 20;
 constexpr size_t kMaxNames = 64;  // of axes, and of groups
 
-/// Whether `name` is one of world, data, model and tensor.
+/// In the order of `ParallelMode`.
+constexpr std::array<const char*, 4> kModeNames = {"world", "data", "model", "tensor"};
+
 bool is_mode_name(const std::string& name);
+/// Whether `name` is a style of a plan's entry.
+bool is_style(const std::string& name);
 
 /// Throws `ConfigError` at the place where `key` was read, if it came from a file.
 [[noreturn]] void reject(const Layout& layout, const std::string& key, const std::string& problem);

@@ -11,12 +11,6 @@
 namespace shardwise::detail {
 namespace {
 
-std::string_view trim(std::string_view text) {
-  const size_t first = text.find_first_not_of(" \t\r\n");
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1);
-}
-
 std::string shorten(const std::string& text) {
   return text.size() > 60 ? text.substr(0, 60) + "..." : text;
 }
@@ -36,15 +30,6 @@ size_t edit_distance(const std::string& from, const std::string& to) {
 }
 
 }  // namespace
-
-std::string keyword(std::string_view text) {
-  std::string word(trim(text));
-  for (char& letter : word) {
-    if (letter == '-') letter = '_';
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
-  }
-  return word;
-}
 
 std::optional<std::string> closest(const std::string& word, const std::vector<std::string>& known) {
   std::optional<std::string> best;

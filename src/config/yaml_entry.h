@@ -10,9 +10,6 @@
 
 namespace shardwise::detail {
 
-/// Our spelling of a keyword: lower case, with underscores for hyphens.
-std::string keyword(std::string_view text);
-
 /// The word in `known` that `word` is most likely a misspelling of.
 std::optional<std::string> closest(const std::string& word, const std::vector<std::string>& known);
 

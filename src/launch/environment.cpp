@@ -4,6 +4,7 @@
 
 #include "config/validation.h"
 #include "shardwise/errors.h"
+#include "transport/network.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
@@ -53,11 +54,21 @@ class Reader {
   const Variables& variables_;
 };
 
+/// Batch scripts often export WORLD_SIZE, for programs that take the rank from their launcher.
+bool only_repeats_size(const Reader& reader) {
+  const auto families = {&kOpenMpi, &kMpich, &kSlurm};
+  return !reader.has(kTorchrun.rank) &&
+         std::any_of(families.begin(), families.end(), [&](const Family* family) {
+           return reader.text(family->size) == reader.text(kTorchrun.size);
+         });
+}
+
 const Family* find_family(const Reader& reader) {
   // A batch script has SLURM_PROCID too, even without srun; only a step has its own task count.
   const bool in_step = reader.has(kSlurm.size);
   for (const Family* family : {&kTorchrun, &kOpenMpi, &kMpich}) {
     if (!reader.has(family->rank) && !reader.has(family->size)) continue;
+    if (family == &kTorchrun && only_repeats_size(reader)) continue;
     // `srun --mpi=pmi2` sets PMI_RANK as well, but not MPICH's own variables.
     if (family == &kMpich && in_step && !reader.has(kMpich.local_rank)) continue;
     return family;
@@ -87,7 +98,12 @@ std::string first_host(const std::string& list) {
 }
 
 std::string master_address(const Reader& reader, const Family& family, int size) {
-  if (reader.has("MASTER_ADDR")) return reader.text("MASTER_ADDR");
+  std::string given = reader.text("MASTER_ADDR");
+  if (std::count(given.begin(), given.end(), ':') == 1) {  // an IPv6 address has more
+    throw ConfigError("the master address `" + given + "` has a port; give that as " +
+                      kPortSettings);
+  }
+  if (!given.empty()) return given;
   if (reader.number(family.local_size, 1, kMaxRanks) == size) return "127.0.0.1";
   if (&family == &kSlurm && reader.has("SLURM_STEP_NODELIST")) {
     const std::string hosts = reader.text("SLURM_STEP_NODELIST");
@@ -99,7 +115,7 @@ std::string master_address(const Reader& reader, const Family& family, int size)
 
 /// A port that all of a job's ranks arrive at and other jobs seldom do, below the ephemeral range.
 uint16_t port_for(const std::string& job_id) {
-  if (job_id.empty()) return 29500;
+  if (job_id.empty()) return kDefaultPort;
   uint32_t hash = 0;
   for (const unsigned char letter : job_id) hash = (hash * 257 + letter) % 11987;
   return 20000 + hash;

@@ -61,17 +61,28 @@ struct ProcessGroupManager::State {
     }
     if (launch.size == 1) return start_alone(*grid);
 
-    at::get_num_threads();  // starts OpenMP, which dies if we take its page of /dev/shm first
+    // This also starts OpenMP, which dies if we take its page of /dev/shm first.
+    const int threads = at::get_num_threads();
     detail::Rendezvous rendezvous(store, arrival);
     job = rendezvous.job();
     job->master_address = launch.master_address;
     if (rank_0_serves) job->store_lease = detail::lease_store(*job, launch.size);
     connect(*grid, rendezvous, detail::uses_nccl(layout, device, gpus));
+    if (device.is_cpu()) compare_threads(threads, rendezvous);
     rendezvous.finish();
     const bool needs_store = std::any_of(groups.begin(), groups.end(), [](const auto& entry) {
       return entry.second.size() > 1 && entry.second.backend() != "shm";
     });
     if (!needs_store) job->store_lease.reset();
+  }
+
+  void compare_threads(int threads, detail::Rendezvous& rendezvous) const {
+    if (job->rank == 0) return rendezvous.publish("threads", concat(threads));
+    const std::string first = rendezvous.fetch("threads", 0);
+    if (first == concat(threads)) return;
+    TORCH_WARN_ONCE("rank ", job->rank, " has ", threads, " threads and rank 0 has ", first,
+                    ". Some sums round by thread count, so replicas may drift; give all ranks one "
+                    "OMP_NUM_THREADS.");
   }
 
   void connect(const Grid& grid, detail::Rendezvous& rendezvous, bool use_nccl) {
@@ -92,7 +103,7 @@ struct ProcessGroupManager::State {
         layout, members_of("world"), grid.axes().back().stride, device, use_nccl);
     for (const auto& name : names) {
       const detail::Members members = members_of(name);
-      const std::string shown = name == Grid::kRest ? "rest of model" : name;
+      const std::string shown = Grid::shown(name);
       if (members.size() == 1) {
         add(name, detail::Channel::solo(shown, job->rank, device));
         continue;
@@ -171,8 +182,7 @@ ProcessGroupManager ProcessGroupManager::alone(const Layout& layout, c10::Device
 }
 
 const Group& ProcessGroupManager::group(ParallelMode mode) const {
-  static const std::array<std::string, 4> kNames = {"world", "data", "model", "tensor"};
-  return group(kNames.at(static_cast<size_t>(mode)));
+  return group(detail::kModeNames.at(static_cast<size_t>(mode)));
 }
 
 const Group& ProcessGroupManager::group(const std::string& name) const {

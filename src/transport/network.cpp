@@ -111,7 +111,7 @@ Listener listen_on(const std::string& host, uint16_t port) {
   }
   if (descriptor < 0) {
     throw ConfigError(concat("cannot listen on port ", port, ": ", std::strerror(errno),
-                             "; choose another with MASTER_PORT or --master-port"));
+                             "; give another as ", kPortSettings));
   }
   sockaddr_in6 bound{};  // the port lies at the same place in an IPv4 address
   socklen_t length = sizeof(bound);

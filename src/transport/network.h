@@ -5,6 +5,12 @@
 
 namespace shardwise::detail {
 
+/// torchrun's.
+constexpr uint16_t kDefaultPort = 29500;
+/// Where a user gives the port, for messages.
+constexpr const char* kPortSettings =
+    "--master-port to shardwise run or torchrun, or else as MASTER_PORT";
+
 /// Whether `host` is written as a loopback address. A host name that only resolves to one is not:
 /// other hosts may know that name by a real address.
 bool is_loopback(const std::string& host);

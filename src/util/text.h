@@ -65,13 +65,20 @@ inline std::string first_line(const std::exception& error) {
   return std::string(text.substr(0, text.find('\n')));
 }
 
-/// The texts as `exec` takes them. They must outlive the result.
-inline std::vector<char*> pointers_to(const std::vector<std::string>& texts) {
-  std::vector<char*> pointers;
-  pointers.reserve(texts.size() + 1);
-  for (const std::string& text : texts) pointers.push_back(const_cast<char*>(text.c_str()));
-  pointers.push_back(nullptr);
-  return pointers;
+inline std::string_view trim(std::string_view text) {
+  const size_t first = text.find_first_not_of(" \t\r\n");
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1);
+}
+
+/// Our spelling of a keyword: lower case, with underscores for hyphens.
+inline std::string keyword(std::string_view text) {
+  std::string word(trim(text));
+  for (char& letter : word) {
+    if (letter == '-') letter = '_';
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  return word;
 }
 
 /// The number that all of `text` spells, if it does.

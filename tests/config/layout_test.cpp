@@ -82,6 +82,15 @@ TEST(Layout, FilesAsPeopleWriteThemReadAsTheCleanOne) {
   EXPECT_EQ(meaning("parallel:\n"), meaning("parallel: {data: 8}"));
 }
 
+TEST(Layout, NullLeavesAPlansOptionUnset) {
+  const auto layout = shardwise::Layout::from_yaml(
+      "parallel: {backend: -1, plan: {up: {style: row, group: ~, pieces: null, segments: null}}}");
+  EXPECT_EQ(layout.backend, "auto");
+  EXPECT_EQ(layout.plan.at(0).group, "tensor");
+  EXPECT_EQ(layout.plan.at(0).pieces, std::nullopt);
+  EXPECT_TRUE(layout.plan.at(0).segments.empty());
+}
+
 TEST(Layout, MistakesGetLineAndRemedy) {
   const auto on_line_3 = [](const std::string& line) {
     std::string message = refusal("parallel:\n  data: auto\n  " + line + "\n");
@@ -115,6 +124,14 @@ TEST(Layout, MistakesGetLineAndRemedy) {
   EXPECT_THAT(on_line_3("plan: {up: colum}"), Mentions("column, row and vocab"));
   EXPECT_THAT(on_line_3("plan: {up: {style: row, segments: [1, 1]}}"), Mentions("only column"));
   EXPECT_THAT(on_line_3("plan: {up: {style: row, group: h}}"), Mentions("unknown group"));
+  EXPECT_THAT(on_line_3("plan: {mlp.**: row}"), Mentions("a `*` for each element"));
+  EXPECT_THAT(on_line_3("plan: {up: {style: row, peices: null}}"), Mentions("`pieces`"));
+  for (const std::string pattern : {"*.up", "*"}) {
+    EXPECT_THAT(on_line_3("plan: {" + pattern + " : row}"), Mentions("in quotes"));
+  }
+  for (const std::string line : {"axes: {h:2}", "axes: {h:2, w:2}", "plan: {up:row}"}) {
+    EXPECT_THAT(on_line_3(line), Mentions("space after the colon"));
+  }
   EXPECT_THAT(on_line_3("tensor: 2: 3"), Mentions("not valid YAML"));
 }
 

@@ -80,7 +80,15 @@ TEST(Environment, MpiNeedsAnAddressOnlyAcrossHosts) {
   EXPECT_EQ(detect(with({{"MASTER_ADDR", "head"}}, spread))->master_address, "head");
 }
 
+TEST(Environment, AnExportedWorldSizeMayRepeatTheLaunchers) {
+  EXPECT_EQ(detect(with({{"WORLD_SIZE", "8"}}, kSlurmStep))->rank, 5);
+  EXPECT_EQ(detect(with({{"WORLD_SIZE", "2"}}, kMpich))->rank, 1);
+  EXPECT_THAT(refusal(with({{"WORLD_SIZE", "16"}}, kSlurmStep)), Mentions("but RANK is not"));
+}
+
 TEST(Environment, BadValuesAreNamed) {
+  EXPECT_THAT(refusal(with({{"MASTER_ADDR", "head:29500"}}, kMpich)), Mentions("has a port"));
+  EXPECT_EQ(detect(with({{"MASTER_ADDR", "::1"}}, kMpich))->master_address, "::1");
   EXPECT_THAT(refusal({{"RANK", "0"}}), Mentions("RANK is set but WORLD_SIZE is not"));
   EXPECT_THAT(refusal(plain_rank(4, 4, 1)), Mentions("RANK is `4`", "0 to 3"));
   EXPECT_THAT(refusal(plain_rank(0, 2, 70000)), Mentions("MASTER_PORT"));

@@ -28,6 +28,19 @@ TEST(Launchers, PlainVariablesServeManagersInTurn) {
   for (const int rank : {0, 1, 2}) expect_exact(job[rank]);
 }
 
+TEST(Launchers, UnequalThreadCountsAreWarnedOf) {
+  const auto output_with = [](const std::string& threads) {
+    const std::string set =
+        "export MKL_DYNAMIC=false OMP_NUM_THREADS=" + threads + " MKL_NUM_THREADS=" + threads;
+    return run(launched(2, Command{"sh", "-c", set + "; exec \"$@\"", "sh"} +
+                               scenario("sums", "{device: cpu}", {"1"})))
+        .output;
+  };
+  EXPECT_THAT(output_with("$((RANK + 1))"),
+              Mentions("rank 1 has 2 threads and rank 0 has 1", "exact"));
+  EXPECT_THAT(output_with("1"), testing::Not(Mentions("threads")));
+}
+
 TEST(Launchers, RankZeroServesTheStoreUntilAllAreDone) {
   BareJob job(4, scenario("late_group", "{backend: gloo, tensor: 2}"));
   for (const int rank : {0, 1, 2, 3}) expect_exact(job[rank]);

@@ -11,13 +11,13 @@
 #include <cstring>
 #include <fstream>
 
+#include "exec_arguments.h"
 #include "transport/deadline.h"
 #include "transport/network.h"
-#include "util/text.h"
 
 namespace fs = std::filesystem;
 using shardwise::detail::Deadline;
-using shardwise::detail::pointers_to;
+using shardwise::tools::pointers_to;
 
 Process::Process(const Command& command, const Variables& variables) {
   Command environment;

@@ -39,6 +39,11 @@ TEST(RunCommand, NumbersRanksAcrossHosts) {
       Mentions("[rank 5] 5 1 6 29500"));
   EXPECT_THAT(run(launched(2, {"true"}, {"--nodes", "2"})).output, Mentions("--master-addr"));
   EXPECT_THAT(run(launched(2, {"true"}, {"--node-rank", "1"})).output, Mentions("from 0"));
+  EXPECT_THAT(run(launched(2, {"true"}, {"--nodes", "2", "--master-addr", "head"})).output,
+              Mentions("need --node-rank"));
+  EXPECT_THAT(run(launched(2, {"true"}, {"--master-addr", "head"})).output,
+              Mentions("give --nodes"));
+  EXPECT_EQ(run(launched(2, {"true"}, {"--nodes", "1", "--master-addr", "head"})).code, 0);
 }
 
 TEST(RunCommand, ArgumentsArriveAsTyped) {
@@ -80,6 +85,48 @@ TEST(RunCommand, PassesCtrlCOn) {
   const auto outcome = job.finish();
   EXPECT_EQ(outcome.code, 130);
   EXPECT_THAT(outcome.output, Mentions("[rank 0] saved", "[rank 1] saved"));
+}
+
+TEST(RunCommand, ASecondSignalKillsButAnEchoOfTheFirstDoesNot) {
+  Process job(
+      launched(1, script("trap 'sleep 1; echo saved' INT; echo ready; while :; do sleep 1; done")));
+  job.await_output("ready");
+  job.signal(SIGSTOP);  // so that it finds both at once
+  job.signal(SIGINT);
+  job.signal(SIGTERM);
+  job.signal(SIGCONT);
+  job.await_output("saved");
+  job.signal(SIGINT);
+  EXPECT_EQ(job.finish(20).code, 130);
+}
+
+TEST(RunCommand, AStalledReaderDoesNotKeepItFromEndingRanks) {
+  const Scratch folder;
+  const std::string note = folder.write("note", "");
+  // Rank 0 fills the pipe, which nobody reads meanwhile.
+  Process job(launched(2, script("[ $RANK = 1 ] && sleep 1 && exit 7; "
+                                 "trap 'echo ended > \"$0\"; exit' TERM; yes & wait") +
+                              Command{note}));
+  for (int look = 0; look < 2000 && std::filesystem::is_empty(note); ++look) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  EXPECT_FALSE(std::filesystem::is_empty(note));
+  const auto outcome = job.finish();
+  EXPECT_EQ(outcome.code, 7);
+  EXPECT_THAT(outcome.output, testing::EndsWith("rank 1 exited with code 7\n"));
+}
+
+TEST(RunCommand, ATerminalGetsUnfinishedLines) {
+  const Scratch folder;
+  const Command on_terminal = {"python3", "-c", "import pty, sys; pty.spawn(sys.argv[1:])"};
+  Process job(
+      on_terminal +
+      launched(1,
+               script("printf 'name? '; until [ -e \"$0/go\" ]; do sleep 0.05; done; echo thanks") +
+                   Command{folder.path()}));
+  job.await_output("[rank 0] name? ");
+  folder.write("go", "");
+  EXPECT_THAT(job.finish().output, Mentions("[rank 0] name? thanks"));
 }
 
 TEST(RunCommand, KillingTheLauncherEndsItsRanks) {

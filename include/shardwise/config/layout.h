@@ -71,7 +71,8 @@ struct Layout {
   /// Which layers to split, and how. Nothing is split until it is passed to `parallelize`.
   Plan plan = {};
 
-  /// "file:line" for each key that was read, such as "tensor" or "axes.h". Errors quote it.
+  /// "file:line" for each key that was read, such as "tensor" or "axes.h". Errors quote it, so
+  /// erase a key's entry if you change its value.
   std::map<std::string, std::string> origins = {};
 
   /// Reads a YAML file of at most 1 MB. Throws `ConfigError` with the file, line and remedy.

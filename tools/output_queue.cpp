@@ -1,0 +1,53 @@
+#include "output_queue.h"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <climits>
+
+namespace shardwise::tools {
+
+void OutputQueue::add(const void* source, int target, const std::string& label,
+                      const std::string& text) {
+  if (text.empty()) return;
+  if (open_source_ != source) end_line();
+  std::string& lines = texts_.emplace_back(target, "").second;
+  for (size_t start = 0; start < text.size();) {
+    // A lone carriage return ends a line too: progress bars redraw with it.
+    size_t end = std::min(text.find_first_of("\r\n", start), text.size() - 1);
+    if (text.compare(end, 2, "\r\n") == 0) ++end;
+    if (start > 0 || open_source_ != source) lines += label;
+    lines.append(text, start, end + 1 - start);
+    start = end + 1;
+  }
+  // Without labels the output may be data, to which nothing is added.
+  const bool is_open = !label.empty() && text.back() != '\n' && text.back() != '\r';
+  open_source_ = is_open ? source : nullptr;
+  open_target_ = target;
+}
+
+void OutputQueue::end_line() {
+  if (open_source_ != nullptr) texts_.emplace_back(open_target_, "\n");
+  open_source_ = nullptr;
+}
+
+void OutputQueue::flush() {
+  while (!texts_.empty()) {
+    const auto& [target, text] = texts_.front();
+    pollfd room{target, POLLOUT, 0};
+    if (poll(&room, 1, 0) <= 0) return;
+    // A pipe with room takes this much without blocking.
+    const ssize_t count =
+        write(target, text.data() + written_, std::min<size_t>(PIPE_BUF, text.size() - written_));
+    if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
+    if (count < 0) broken_.insert(target);
+    written_ = count < 0 ? text.size() : written_ + count;
+    if (written_ < text.size()) continue;
+    written_ = 0;
+    texts_.pop_front();
+  }
+}
+
+}  // namespace shardwise::tools
