@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstring>
 
+#include "transport/shm/kernels.h"
+
 namespace shardwise::detail {
 
 /// Rows of equal length at equal distances, read as one run of bytes. A slice of a contiguous
@@ -27,15 +29,14 @@ struct Block {
 
   /// Copies up to `limit` bytes from `offset` on to `to`.
   void read(size_t offset, size_t limit, std::byte* to) const {
-    for_each_run(offset, limit, [=](std::byte* run, size_t done, size_t length) {
-      std::memcpy(to + done, run, length);
-    });
+    for_each_run(offset, limit,
+                 [&](std::byte* run, size_t done, size_t length) { copy(to + done, run, length); });
   }
 
   /// Fills up to `limit` bytes from `offset` on.
   void write(size_t offset, size_t limit, const std::byte* from) const {
-    for_each_run(offset, limit, [=](std::byte* run, size_t done, size_t length) {
-      std::memcpy(run, from + done, length);
+    for_each_run(offset, limit, [&](std::byte* run, size_t done, size_t length) {
+      copy(run, from + done, length);
     });
   }
 
@@ -52,6 +53,15 @@ struct Block {
       visit(data + row * stride + column, done, length);
       done += length;
     }
+  }
+
+ private:
+  /// The C library's copy is slow to start, which tells on rows of a few KiB. The sum of one source
+  /// is a copy too, in the widest registers.
+  void copy(std::byte* to, const std::byte* from, size_t bytes) const {
+    static const Kernel kSum = kernel_sets().front().find(Element::UInt8, ReduceOp::Sum);
+    if (!is_flat() && has_long_runs()) return kSum(to, &from, 1, bytes);
+    std::memcpy(to, from, bytes);
   }
 };
 
