@@ -44,7 +44,7 @@ lm::Model seeded_model(const lm::Config& config, const sw::ProcessGroupManager& 
   const sw::SkipInit skip;
   lm::Model model(config, groups);
   const auto fill = [](const Tensor& local, const Tensor& whole, const sw::Placement& placement) {
-    local.detach().copy_(sw::local_part(0.02 * whole, placement));
+    local.detach().copy_(sw::local_part(whole, placement)).mul_(0.02);
   };
   fill(model->tokens->weight, seeded_normal({config.vocabulary, config.width}, 1),
        model->tokens->placements().at("weight"));

@@ -7,6 +7,7 @@ add_library(shardwise_core OBJECT
   config/yaml_entry.cpp
   config/yaml_limits.cpp
   launch/environment.cpp
+  layers/skip_init.cpp
   parallel/call_queue.cpp
   parallel/page_pool.cpp
   safetensors/header.cpp
@@ -57,14 +58,16 @@ add_library(shardwise SHARED
   layers/linear.cpp
   layers/linear_form.cpp
   layers/linear_loss.cpp
+  layers/local_product.cpp
   layers/model_state.cpp
   layers/model_tensors.cpp
   layers/parallelize.cpp
   layers/placement.cpp
   layers/shared_weights.cpp
-  layers/skip_init.cpp
+  layers/split.cpp
   layers/summary.cpp
   layers/sync_batch_norm.cpp
+  layers/unfilled.cpp
   parallel/arguments.cpp
   parallel/call.cpp
   parallel/channel.cpp
@@ -102,6 +105,7 @@ add_library(shardwise SHARED
   training/clip_grad_norm.cpp
   training/diagnosis.cpp
   training/distributed_data_parallel.cpp
+  training/end_of_backward.cpp
   training/recompute.cpp
   training/sampler.cpp
   training/sync_gradients.cpp

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "layers/autocast.h"
+#include "layers/local_product.h"
 #include "parallel/channel.h"
 #include "shardwise/parallel/collectives.h"
 #include "shardwise/parallel/primitives.h"
@@ -97,7 +98,7 @@ struct ColumnProduct : torch::autograd::Function<ColumnProduct> {
 Tensor column_product(const Tensor& x, std::optional<int64_t> sequence_dim, const Tensor& weight,
                       const Tensor& bias, const Group& group) {
   if (!sequence_dim && !(group.channel().overlaps() && c10::GradMode::is_enabled())) {
-    return at::linear(copy_to(x, group), weight, bias);
+    return local_product(copy_to(x, group), weight, bias);
   }
   const auto input = c10::make_intrusive<ColumnInput>(
       sequence_dim.value_or(0), group,

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "layers/gradient_sum.h"
+#include "layers/module_walk.h"
 #include "parallel/channel.h"
 
 namespace shardwise::detail {
@@ -12,17 +13,6 @@ namespace {
 std::string distinct_name(const std::string& name, const Group& group) {
   const int64_t number = group.size() > 1 ? group.channel().next_number(name) : 1;
   return number == 1 ? name : concat(name, " #", number);
-}
-
-void label_children(const torch::nn::Module& parent, const std::string& prefix,
-                    std::unordered_set<const torch::nn::Module*>& seen) {
-  for (const auto& child : parent.named_children()) {
-    if (!seen.insert(child->get()).second) continue;
-    if (auto* layer = dynamic_cast<Labelled*>(child->get())) {
-      layer->label().set_path(prefix + child.key());
-    }
-    label_children(**child, prefix + child.key() + ".", seen);
-  }
 }
 
 }  // namespace
@@ -41,7 +31,10 @@ void Label::set_path(const std::string& path) {
 
 void label_with_paths(ModuleRef model, const ProcessGroupManager& groups) {
   std::unordered_set<const torch::nn::Module*> seen;
-  label_children(model.get(), "", seen);
+  for_each_descendant(model.get(), [&](const std::string& path, torch::nn::Module& module) {
+    auto* layer = dynamic_cast<Labelled*>(&module);
+    if (layer != nullptr && seen.insert(&module).second) layer->label().set_path(path);
+  });
   for (const ModelTensor& entry : model_parameters(model)) {
     label_sums(entry.tensor, entry.name());
     const std::string name = "`" + entry.name() + "`";

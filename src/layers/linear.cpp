@@ -9,6 +9,7 @@
 #include "layers/gradient_sum.h"
 #include "layers/labels.h"
 #include "layers/linear_loss.h"
+#include "layers/local_product.h"
 #include "layers/split.h"
 #include "layers/unfilled.h"
 #include "parallel/arguments.h"
@@ -199,7 +200,7 @@ Tensor LinearBase::compute_column(const Tensor& input) const {
 
 Tensor LinearBase::compute_row(const Tensor& input) const {
   const Tensor part = form_.whole_ends ? split_to(input, -1, group(), partition()) : input;
-  const Tensor partial = at::linear(part, weight);
+  const Tensor partial = detail::local_product(part, weight);
   Tensor sum = form_.sequence_dim ? reduce_scatter_with_grad(partial, *form_.sequence_dim, group())
                                   : reduce_from(partial, group());
   if (!bias.defined()) return sum;

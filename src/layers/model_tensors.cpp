@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "layers/module_walk.h"
 #include "layers/split.h"
 #include "parallel/channel.h"
 #include "shardwise/layers/embedding.h"
@@ -13,17 +14,19 @@ namespace {
 
 using Declared = std::multimap<std::string, Placement>;
 
-// named_modules() would throw on a model that lives on the stack.
-void collect_placements(const torch::nn::Module& module, const std::string& prefix,
-                        Declared& declared) {
-  if (const auto* sharded = dynamic_cast<const Sharded*>(&module)) {
+Declared declared_placements(const torch::nn::Module& model) {
+  Declared declared;
+  const auto add = [&](const std::string& path, const torch::nn::Module& module) {
+    const auto* sharded = dynamic_cast<const Sharded*>(&module);
+    if (sharded == nullptr) return;
+    const std::string prefix = path.empty() ? "" : path + ".";
     for (auto& [name, placement] : sharded->placements()) {
       declared.emplace(prefix + name, std::move(placement));
     }
-  }
-  for (const auto& child : module.named_children()) {
-    collect_placements(*child.value(), prefix + child.key() + ".", declared);
-  }
+  };
+  add("", model);
+  for_each_descendant(model, add);
+  return declared;
 }
 
 bool same_placement(const Placement& one, const Placement& other) {
@@ -74,8 +77,7 @@ std::vector<ModelTensor> model_tensors(ModuleRef model) {
   add(model.get().named_parameters(), true);
   add(model.get().named_buffers(), false);
 
-  Declared declared;
-  collect_placements(model.get(), "", declared);
+  Declared declared = declared_placements(model.get());
   for (ModelTensor& entry : tensors) take_placement(entry, declared);
   if (!declared.empty()) {
     throw ConfigError(concat("placements() names `", declared.begin()->first,

@@ -6,9 +6,11 @@
 #include "config/validation.h"
 #include "layers/gradient_sum.h"
 #include "layers/model_tensors.h"
+#include "layers/module_walk.h"
 #include "layers/split.h"
 #include "shardwise/layers/embedding.h"
 #include "shardwise/layers/linear.h"
+#include "util/dotted_path.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -27,25 +29,6 @@ struct Change {
 
   std::string parent() const { return path.substr(0, path.rfind('.') + 1); }
 };
-
-void list_modules(const Module& parent, const std::string& prefix,
-                  std::vector<std::pair<std::string, Module*>>& modules) {
-  for (const auto& child : parent.named_children()) {
-    modules.emplace_back(prefix + child.key(), child->get());
-    list_modules(**child, prefix + child.key() + ".", modules);
-  }
-}
-
-bool matches(std::string_view pattern, std::string_view path) {
-  const size_t pattern_end = pattern.find('.');
-  const size_t path_end = path.find('.');
-  const auto element = pattern.substr(0, pattern_end);
-  if (element != "*" && element != path.substr(0, path_end)) return false;
-  if (pattern_end == std::string_view::npos || path_end == std::string_view::npos) {
-    return pattern_end == path_end;
-  }
-  return matches(pattern.substr(pattern_end + 1), path.substr(path_end + 1));
-}
 
 std::string why_not(const Module& module) {
   const bool linear = dynamic_cast<const torch::nn::LinearImpl*>(&module) != nullptr;
@@ -152,7 +135,9 @@ void parallelize(ModuleRef model, const Plan& plan, const ProcessGroupManager& g
   layout.plan = plan;
   detail::validate(layout);
   std::vector<std::pair<std::string, Module*>> modules;
-  list_modules(model.get(), "", modules);
+  detail::for_each_descendant(model.get(), [&](const std::string& path, Module& module) {
+    modules.emplace_back(path, &module);
+  });
 
   std::vector<Change> changes;  // one for each path; a module may have several
   std::map<const Module*, const PlanEntry*> entry_of;
@@ -160,7 +145,7 @@ void parallelize(ModuleRef model, const Plan& plan, const ProcessGroupManager& g
   for (const PlanEntry& entry : plan) {
     bool matched = false;
     for (const auto& [path, module] : modules) {
-      if (!matches(entry.pattern, path)) continue;
+      if (!detail::match_path(entry.pattern, path)) continue;
       matched = true;
       try {
         const PlanEntry* first = entry_of.emplace(module, &entry).first->second;

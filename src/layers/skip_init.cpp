@@ -1,20 +1,9 @@
 #include "shardwise/layers/skip_init.h"
 
-#include <ATen/Functions.h>
-
-#include <cmath>
-
-#include "layers/unfilled.h"
-#include "parallel/arguments.h"
-
 namespace shardwise {
 namespace {
 
 thread_local int skip_init_guards = 0;
-
-at::Tensor first_value(const at::Tensor& parameter) {
-  return parameter.detach().as_strided({}, {});
-}
 
 }  // namespace
 
@@ -22,32 +11,4 @@ SkipInit::SkipInit() { ++skip_init_guards; }
 SkipInit::~SkipInit() { --skip_init_guards; }
 bool SkipInit::is_active() { return skip_init_guards > 0; }
 
-namespace detail {
-
-void mark_unfilled(const at::Tensor& parameter) {
-  if (parameter.defined() && parameter.numel() > 0) first_value(parameter).fill_(NAN);
-}
-
-bool is_unfilled(const at::Tensor& parameter) {
-  return parameter.defined() && parameter.numel() > 0 &&
-         first_value(parameter).isnan().item<bool>();
-}
-
-void require_filled(const at::Tensor& parameter) {
-  require(
-      !is_unfilled(parameter),
-      "the layer was built under SkipInit and never filled; load it, or call reset_parameters()");
-}
-
-void shrink_to_part(const at::Tensor& parameter, const Split& split) {
-  if (split.group.size() == 1 || parameter.size(split.dim) != split.partition.total()) return;
-  parameter.mutable_grad().reset();
-  if (!is_unfilled(parameter)) return parameter.set_data(local_part(parameter, {split}));
-  std::vector<int64_t> shape = parameter.sizes().vec();
-  shape[split.dim] = split.partition.size(split.group.rank());
-  parameter.set_data(at::empty(shape, parameter.options()));
-  mark_unfilled(parameter);
-}
-
-}  // namespace detail
 }  // namespace shardwise

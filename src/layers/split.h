@@ -25,6 +25,9 @@ at::Tensor unfuse(const at::Tensor& joined, int64_t dim, const Split& split);
 /// `name` is for the `ConfigError`.
 Placement checked_placement(const Placement& placement, at::IntArrayRef local,
                             const std::string& name);
+/// The same, against the whole tensor's shape.
+Placement checked_whole_placement(const Placement& placement, at::IntArrayRef whole,
+                                  const std::string& name);
 
 std::vector<int64_t> whole_shape(at::IntArrayRef local, const Placement& placement);
 

@@ -57,7 +57,7 @@ void SaveFolder::Handle::sync() const {
   if (fsync(descriptor) != 0 && errno != EINVAL) fail_with_errno("sync", path);
 }
 
-SaveFolder::SaveFolder(fs::path path) : path_(std::move(path)), handle_(path_) {
+SaveFolder::SaveFolder(fs::path path, bool is_export) : path_(std::move(path)), handle_(path_) {
   if (flock(handle_.descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     throw CheckpointError("another job is saving to " + path_.string() +
                           "; give each its own folder");
@@ -67,16 +67,21 @@ SaveFolder::SaveFolder(fs::path path) : path_(std::move(path)), handle_(path_) {
                                  " that Shardwise did not write, and which other programs would "
                                  "read instead; save to another folder"));
   }
+  if (is_export && !committed().state.empty()) {
+    throw CheckpointError(path_.string() +
+                          " holds a checkpoint, whose optimizer or values would be lost; write "
+                          "the weights to another folder");
+  }
   remove_garbage();
   mark(id_);
 }
 
-std::string SaveFolder::committed_id() const {
+Manifest SaveFolder::committed() const {
   const fs::path index = path_ / kIndexName;
   if (!has_entry(index)) return {};
   try {
-    const Manifest manifest = read_manifest(index);
-    if (manifest.version > 0) return manifest.id;
+    Manifest manifest = read_manifest(index);
+    if (manifest.version > 0) return manifest;
   } catch (const CheckpointError& error) {
     throw CheckpointError(concat("the folder's index is not replaced, since ", error.what(),
                                  " Or save to another folder."));
@@ -97,7 +102,7 @@ void SaveFolder::commit(const Manifest& manifest) const {
   const SafetensorsReader weights(draft);
   const SafetensorsReader state(path_, weights.manifest().state);
 
-  if (const std::string old = committed_id(); !old.empty()) mark(old);
+  if (const std::string old = committed().id; !old.empty()) mark(old);
   handle_.sync();
   if (std::rename(draft.c_str(), (path_ / kIndexName).c_str()) != 0)
     fail_with_errno("rename", draft);
@@ -105,7 +110,7 @@ void SaveFolder::commit(const Manifest& manifest) const {
 }
 
 void SaveFolder::remove_garbage() const {
-  const std::string committed = committed_id();
+  const std::string kept = committed().id;
   std::vector<std::string> marked;
   for (const auto& entry : fs::directory_iterator(path_)) {
     const std::string name = entry.path().filename();
@@ -117,7 +122,7 @@ void SaveFolder::remove_garbage() const {
   handle_.sync();  // the index that was just read must be the one on the disk
   for (const std::string& id : marked) {
     bool gone = remove_if_there(path_ / draft_name(id));
-    for (int writer = 0; writer < kMaxWriters && id != committed; ++writer) {
+    for (int writer = 0; writer < kMaxWriters && id != kept; ++writer) {
       for (const bool is_state : {false, true}) {
         gone &= remove_if_there(path_ / saved_file_name(id, writer, is_state));
       }

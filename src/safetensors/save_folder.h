@@ -24,9 +24,9 @@ bool sees_save(const std::filesystem::path& folder, const std::string& id);
 /// files of a marked id that the index does not name.
 class SaveFolder {
  public:
-  /// Makes and locks the folder, refuses one that holds someone else's weights, and clears what
-  /// interrupted saves left.
-  explicit SaveFolder(std::filesystem::path path);
+  /// Makes and locks the folder, and clears what interrupted saves left. It refuses one that holds
+  /// someone else's weights, and for an export one that holds more than weights.
+  SaveFolder(std::filesystem::path path, bool is_export);
 
   const std::string& id() const { return id_; }
   /// The files that `manifest` names must be on the disk.
@@ -47,8 +47,8 @@ class SaveFolder {
     int descriptor;
   };
 
-  /// Empty if there is no checkpoint yet.
-  std::string committed_id() const;
+  /// Its id is empty if there is no checkpoint yet.
+  Manifest committed() const;
   void mark(const std::string& id) const;
   void remove_garbage() const;
 

@@ -1,11 +1,17 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <functional>
+#include <vector>
 
 namespace shardwise::detail {
 
-/// Runs `callback` when the user's `backward()` ends, even if called from within a recomputation,
-/// which is a backward pass of its own. It is dropped if the pass throws.
+/// Runs `callback` when the user's `backward()` ends. It is dropped if the pass throws.
 void at_end_of_backward(std::function<void()> callback);
+
+/// A backward pass inside the user's, as a recomputation makes. Its end does not count as that end.
+void backward_within(const std::vector<at::Tensor>& outputs,
+                     const std::vector<at::Tensor>& gradients);
 
 }  // namespace shardwise::detail

@@ -2,7 +2,6 @@
 
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/engine.h>
 
@@ -14,10 +13,6 @@ namespace shardwise::detail {
 namespace {
 
 using torch::autograd::variable_list;
-using Callbacks = std::vector<std::function<void()>>;
-
-/// Where callbacks wait while this thread is in a recomputation's backward pass.
-thread_local Callbacks* deferred_callbacks = nullptr;
 
 struct AutocastState {
   std::array<std::pair<bool, at::ScalarType>, 2> devices;
@@ -74,16 +69,6 @@ struct Replay : torch::CustomClassHolder {
   AutocastState autocast = AutocastState::current();
 };
 
-void backward_within(const variable_list& outputs, const variable_list& gradients) {
-  Callbacks callbacks;
-  {
-    const auto back = c10::make_scope_exit(
-        [outer = std::exchange(deferred_callbacks, &callbacks)] { deferred_callbacks = outer; });
-    torch::autograd::backward(outputs, gradients);
-  }
-  for (auto& callback : callbacks) at_end_of_backward(std::move(callback));
-}
-
 struct Recompute : torch::autograd::Function<Recompute> {
   /// `anchor` needs a gradient, so that backward comes here even if no input does.
   static variable_list forward(torch::autograd::AutogradContext* context, at::TensorList inputs,
@@ -135,11 +120,6 @@ struct Recompute : torch::autograd::Function<Recompute> {
 };
 
 }  // namespace
-
-void at_end_of_backward(std::function<void()> callback) {
-  if (deferred_callbacks != nullptr) return deferred_callbacks->push_back(std::move(callback));
-  torch::autograd::Engine::get_default_engine().queue_callback(std::move(callback));
-}
 
 variable_list recompute_tensors(TensorFunction function, const variable_list& inputs) {
   const auto replay = c10::make_intrusive<Replay>(std::move(function), inputs);

@@ -123,7 +123,8 @@ TEST_P(LinearLoss, BadArgumentsAreNamed) {
   build(11, 4);
   EXPECT_THAT(error_of<sw::Error>([&] { head->cross_entropy(x, target[0]); }),
               Mentions("one index for each row"));
-  sw::RowParallelLinear row(sw::RowParallelLinearOptions(5, 11).input_is_parallel(false), group);
+  sw::Linear row(5, 11);
+  row->split(sw::RowParallelLinearOptions(5, 11).input_is_parallel(false), group);
   EXPECT_THAT(error_of<sw::Error>([&] { row->cross_entropy(x, target); }),
               Mentions("column layer"));
 }

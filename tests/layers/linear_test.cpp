@@ -178,6 +178,23 @@ TEST_P(Linears, ClonesAreEqualAndIndependent) {
   EXPECT_EQ(sw::full_state(copy, shared_groups())["0.weight"].size(0), 6);
 }
 
+// Wide enough for a product in bands on four ranks, with rows that are left over and without.
+TEST_P(Linears, OneTokenWithoutGradientsGivesTheStockOutput) {
+  Sequential model =
+      seeded([&] { return Sequential(Column(516, 1031, group), Row(1031, 516, group)); });
+  Sequential twin = seeded([] { return Sequential(Linear(516, 1031), Linear(1031, 516)); });
+  const Tensor token = random_tensor({516, 2}, 1).select(1, 0);
+  for (const Tensor& x : {token, token.view({1, 1, -1}).contiguous()}) {
+    const Tensor expected = twin->forward(x).detach();
+    const c10::InferenceMode inference;
+    EXPECT_CLOSE(model->forward(x), expected);
+  }
+  const torch::NoGradGuard no_grad;
+  model->to(torch::kFloat);
+  EXPECT_CLOSE(model->forward(token.to(torch::kFloat)), twin->forward(token).to(torch::kFloat),
+               1e-5);
+}
+
 TEST_P(Linears, PrintTheWholeSizes) {
   EXPECT_THAT(c10::str(Column(ColumnOptions(4, 6).gather_output(true), group)),
               Mentions("ColumnParallelLinear(in_features=4, out_features=6, bias=true",

@@ -246,6 +246,9 @@ class RowParallelLinearImpl : public LinearModule<RowParallelLinearImpl> {
 
   /// What the layer was made with.
   RowParallelLinearOptions options;
+
+ private:
+  using LinearBase::cross_entropy;  // only a column layer's outputs are classes
 };
 /// The holder of a `RowParallelLinearImpl`, whose inputs are split.
 TORCH_MODULE(RowParallelLinear);

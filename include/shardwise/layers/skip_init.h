@@ -16,7 +16,7 @@ class SkipInit {
   /// Once the last guard has ended, new layers draw their values again.
   ~SkipInit();
 
-  /// Whether one lives on this thread.
+  /// Whether one lives on this thread, so that a module of your own can skip its drawing too.
   static bool is_active();
 };
 

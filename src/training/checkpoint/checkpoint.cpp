@@ -1,6 +1,7 @@
 #include "shardwise/training/checkpoint.h"
 
 #include "layers/labels.h"
+#include "layers/module_walk.h"
 #include "shardwise/layers/linear.h"
 #include "training/checkpoint/all_ranks.h"
 #include "training/checkpoint/name_rules.h"
@@ -15,27 +16,27 @@ namespace {
 namespace fs = std::filesystem;
 using torch::optim::Optimizer;
 
-void refuse_unfilled(const torch::nn::Module& module, const std::string& path) {
+void refuse_unfilled(const std::string& prefix, const torch::nn::Module& module) {
   const auto* linear = dynamic_cast<const LinearBase*>(&module);
   const auto* table = dynamic_cast<const EmbeddingImpl*>(&module);
   if ((linear != nullptr && !linear->is_filled()) || (table != nullptr && !table->is_filled())) {
-    throw CheckpointError("`" + path +
+    throw CheckpointError("`" + prefix +
                           "weight` was built under SkipInit and never filled; load it first");
   }
-  for (const auto& child : module.named_children())
-    refuse_unfilled(**child, path + child.key() + ".");
 }
 
 void save_all(const fs::path& folder, ModuleRef model, const Optimizer* optimizer,
               const ProcessGroupManager& groups, const CheckpointValues& values,
-              const TensorNames* names) {
+              SaveContents contents = {}) {
   const c10::NoGradGuard no_grad;
   open_with_all_ranks(groups);
-  SaveContents contents{{}, names != nullptr ? *names : TensorNames(), names != nullptr};
   check_rules(contents.names);
   on_all_ranks(groups, [&] {
     contents.weights = model_tensors(model);
-    refuse_unfilled(model.get(), "");
+    refuse_unfilled("", model.get());
+    for_each_descendant(model.get(), [](const std::string& path, const torch::nn::Module& module) {
+      refuse_unfilled(path + ".", module);
+    });
     add_values(values, contents);
   });
   if (optimizer != nullptr) {
@@ -101,20 +102,20 @@ constexpr const char* kBuildAsBefore = "Build the model as it was when it was sa
 void save(const std::filesystem::path& folder, ModuleRef model, const ProcessGroupManager& groups,
           const CheckpointValues& values) {
   const detail::Caller caller("save");
-  detail::save_all(folder, model, nullptr, groups, values, nullptr);
+  detail::save_all(folder, model, nullptr, groups, values);
 }
 
 void save(const std::filesystem::path& folder, ModuleRef model,
           const torch::optim::Optimizer& optimizer, const ProcessGroupManager& groups,
           const CheckpointValues& values) {
   const detail::Caller caller("save with an optimizer");
-  detail::save_all(folder, model, &optimizer, groups, values, nullptr);
+  detail::save_all(folder, model, &optimizer, groups, values);
 }
 
 void save_safetensors(const std::filesystem::path& folder, ModuleRef model,
                       const ProcessGroupManager& groups, const TensorNames& names) {
   const detail::Caller caller("save_safetensors");
-  detail::save_all(folder, model, nullptr, groups, {}, &names);
+  detail::save_all(folder, model, nullptr, groups, {}, {.names = names, .is_export = true});
 }
 
 CheckpointValues load(const std::filesystem::path& folder, ModuleRef model,

@@ -1,41 +1,22 @@
 #include "training/checkpoint/name_rules.h"
 
+#include "util/dotted_path.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
 namespace {
 
-/// Takes the first element off a dotted path. After the last, `path` is nothing.
-std::string_view take_element(std::optional<std::string_view>& path) {
-  const size_t dot = path->find('.');
-  const std::string_view element = path->substr(0, dot);
-  path = dot == std::string_view::npos ? std::nullopt : std::optional(path->substr(dot + 1));
-  return element;
-}
-
 /// `text`, if it matches the pattern `from`, restated in the pattern `to`.
 std::optional<std::string> restate(std::string_view text, std::string_view from,
                                    std::string_view to) {
   if (from.empty()) return std::nullopt;
-  std::vector<std::string_view> wild;
-  std::optional<std::string_view> rest = text;
-  for (std::optional pattern = from; pattern;) {
-    if (!rest) return std::nullopt;
-    const std::string_view wanted = take_element(pattern);
-    const std::string_view found =
-        wanted == "**" ? *std::exchange(rest, std::nullopt) : take_element(rest);
-    if (wanted.starts_with('*')) {
-      wild.push_back(found);
-    } else if (wanted != found) {
-      return std::nullopt;
-    }
-  }
-  if (rest) return std::nullopt;
+  const auto wild = match_path(from, text);
+  if (!wild) return std::nullopt;
   std::vector<std::string_view> elements;
   size_t next = 0;
   for (std::optional pattern = to; pattern;) {
     elements.push_back(take_element(pattern));
-    if (elements.back().starts_with('*')) elements.back() = wild.at(next++);
+    if (elements.back().starts_with('*')) elements.back() = wild->at(next++);
   }
   return join(elements, ".");
 }

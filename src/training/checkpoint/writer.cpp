@@ -7,9 +7,7 @@
 
 #include "parallel/call.h"
 #include "safetensors/output_file.h"
-#include "safetensors/reader.h"
 #include "safetensors/save_folder.h"
-#include "shardwise/training/checkpoint.h"
 #include "training/checkpoint/all_ranks.h"
 #include "training/checkpoint/replica_drift.h"
 #include "training/checkpoint/save_plan.h"
@@ -124,13 +122,7 @@ void write_checkpoint(const std::filesystem::path& folder, const SaveContents& c
       tensors.push_back(whole_outgoing({{name}, values, {}, false}, name, true));
       tensors.back().from_first_rank = true;
     }
-    if (contents.is_export && has_checkpoint(folder) &&
-        !read_manifest(folder / kIndexName).state.empty()) {
-      throw CheckpointError(folder.string() +
-                            " holds a checkpoint, whose optimizer or values would be lost; write "
-                            "the weights to another folder");
-    }
-    hold.emplace(folder);
+    hold.emplace(folder, contents.is_export);
   });
   manifest.id = first_finding(is_first ? hold->id() : "", groups);
   // After any other error, a rank may still be writing: its files are the next save's to remove.

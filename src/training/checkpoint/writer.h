@@ -10,7 +10,7 @@ namespace shardwise::detail {
 
 /// All that one save writes.
 struct SaveContents {
-  std::vector<ModelTensor> weights;
+  std::vector<ModelTensor> weights = {};
   TensorNames names = {};  // for the weights
   bool is_export = false;
   /// The optimizer's tensors, which every rank lists alike.

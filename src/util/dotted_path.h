@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+// Names such as `blocks.0.mlp`, and the patterns that plans and checkpoints give for them.
+namespace shardwise::detail {
+
+/// Takes the first element off a path. After the last, `path` is nothing.
+inline std::string_view take_element(std::optional<std::string_view>& path) {
+  const size_t dot = path->find('.');
+  const std::string_view element = path->substr(0, dot);
+  path = dot == std::string_view::npos ? std::nullopt : std::optional(path->substr(dot + 1));
+  return element;
+}
+
+/// What the wildcards stand for, if `path` matches. `*` is one element, and `**` all that are left.
+inline std::optional<std::vector<std::string_view>> match_path(std::string_view pattern,
+                                                               std::string_view path) {
+  std::vector<std::string_view> wild;
+  std::optional rest = path;
+  for (std::optional wanted = pattern; wanted;) {
+    if (!rest) return std::nullopt;
+    const std::string_view element = take_element(wanted);
+    if (element == "**") {
+      wild.push_back(*std::exchange(rest, std::nullopt));
+    } else if (element == "*") {
+      wild.push_back(take_element(rest));
+    } else if (element != take_element(rest)) {
+      return std::nullopt;
+    }
+  }
+  if (rest) return std::nullopt;
+  return wild;
+}
+
+}  // namespace shardwise::detail
