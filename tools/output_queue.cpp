@@ -36,15 +36,20 @@ void OutputQueue::end_line() {
 void OutputQueue::flush() {
   while (!texts_.empty()) {
     const auto& [target, text] = texts_.front();
-    pollfd room{target, POLLOUT, 0};
-    if (poll(&room, 1, 0) <= 0) return;
-    // A pipe with room takes this much without blocking.
-    const ssize_t count =
-        write(target, text.data() + written_, std::min<size_t>(PIPE_BUF, text.size() - written_));
-    if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
-    if (count < 0) broken_.insert(target);
-    written_ = count < 0 ? text.size() : written_ + count;
-    if (written_ < text.size()) continue;
+    while (written_ < text.size() && !is_broken(target)) {
+      pollfd room{target, POLLOUT, 0};
+      if (poll(&room, 1, 0) <= 0) return;
+      // A pipe with room takes this much at once, and whole, even if others write to it too.
+      std::string_view piece = std::string_view(text).substr(written_, PIPE_BUF);
+      if (const size_t end = piece.rfind('\n'); end != std::string_view::npos)
+        piece = piece.substr(0, end + 1);
+      const ssize_t count = write(target, piece.data(), piece.size());
+      if (count >= 0) {
+        written_ += count;
+      } else if (errno != EAGAIN && errno != EINTR) {
+        abandon(target);
+      }
+    }
     written_ = 0;
     texts_.pop_front();
   }

@@ -6,8 +6,8 @@
 
 namespace shardwise::tools {
 
-/// What waits to go to our standard output and error, in one order. It writes only what a reader
-/// has room for, so that a stalled one does not keep us from signals and dying ranks.
+/// What waits to go to our standard output and error, in one order. It writes only what a pipe
+/// has room for, so that a stalled reader does not keep us from signals and dying ranks.
 class OutputQueue {
  public:
   /// Adds `text`, with `label` before each line. If it ends within a line, only more of the same
@@ -17,6 +17,8 @@ class OutputQueue {
   void end_line();
   /// Writes as much as it can without blocking.
   void flush();
+  /// Drops all that is for `target`, now and later.
+  void abandon(int target) { broken_.insert(target); }
 
   /// The descriptor that has no room; negative if nothing waits.
   int awaited() const { return texts_.empty() ? -1 : texts_.front().first; }

@@ -15,6 +15,7 @@ namespace {
 
 /// A longer line is passed on in parts.
 constexpr size_t kLongestLine = 1 << 20;
+constexpr size_t kLargestPipe = 1 << 20;
 constexpr double kShowSeconds = 0.1;
 
 /// A rank whose output ends at a terminal gets one too, so that its C library flushes each line.
@@ -69,6 +70,7 @@ bool OutputRelay::pump() {
     show();
     return false;
   }
+  taken_ += count;
   pending_.append(buffer.data(), count);
   const size_t whole = pending_.find_last_of("\r\n") + 1;
   queue_.add(this, target_, label_, pending_.substr(0, whole));
@@ -85,8 +87,8 @@ void OutputRelay::show() {
 }
 
 void OutputRelay::finish() {
-  // Bounded, since something that a rank left running may still be writing.
-  for (int reads = 0; reads < 1024 && pump(); ++reads) {
+  // Bounded, since something that a rank left running may still be writing. No pipe holds more.
+  for (const size_t end = taken_ + kLargestPipe; taken_ < end && pump();) {
   }
   show();
 }

@@ -1,5 +1,6 @@
 #include "run_command.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "config/validation.h"
@@ -68,10 +69,20 @@ Environment job_environment(const RunOptions& options, bool we_serve, int thread
   return variables;
 }
 
+/// A closed one's number would pass to a socket or pipe of ours, which would then get the output.
+void fill_standard_descriptors() {
+  int spare = -1;
+  do {
+    spare = open("/dev/null", O_RDWR);
+  } while (spare >= 0 && spare <= STDERR_FILENO);
+  close(spare);
+}
+
 }  // namespace
 
 int run_job(RunOptions options) {
   check_options(options);
+  fill_standard_descriptors();
   // On one host we hold the port from the start, so launches never race for one. On several, the
   // port is agreed beforehand and rank 0 serves the store, since it knows when all are done.
   const bool we_serve = options.host_count() == 1;

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <functional>
 #include <system_error>
+#include <utility>
 
 #include "util/text.h"
 
@@ -62,8 +63,6 @@ int Supervisor::wait() {
     rank.output.finish();
     rank.errors.finish();
   }
-  output_.end_line();
-  if (!verdict_.empty()) output_.add(this, STDERR_FILENO, "shardwise: ", verdict_ + "\n");
   drain_output();
   return exit_code_;
 }
@@ -84,7 +83,7 @@ void Supervisor::await_events() {
     for (OutputRelay* relay : {&rank.output, &rank.errors}) {
       relays.push_back(relay);
       events.push_back({reads ? relay->descriptor() : -1, POLLIN, 0});
-      wake_at(relay->show_at());
+      if (reads) wake_at(relay->show_at());
     }
   }
   events.push_back({signals_, POLLIN, 0});
@@ -92,15 +91,22 @@ void Supervisor::await_events() {
   poll(events.data(), events.size(), timeout);
   for (size_t i = 0; i < relays.size(); ++i) {
     if (events[i].revents != 0) relays[i]->pump();
-    if (const auto& moment = relays[i]->show_at(); moment && moment->passed()) relays[i]->show();
+    const auto& moment = relays[i]->show_at();
+    if (reads && moment && moment->passed()) relays[i]->show();
   }
   output_.flush();
 }
 
 void Supervisor::drain_output() {
-  for (output_.flush(); output_.awaited() >= 0; output_.flush()) {
+  output_.end_line();
+  while (true) {
+    if (!verdict_.empty())
+      output_.add(this, STDERR_FILENO, "shardwise: ", std::exchange(verdict_, {}) + "\n");
+    output_.flush();
+    if (output_.awaited() < 0) return;
     std::array<pollfd, 2> events = {{{signals_, POLLIN, 0}, {output_.awaited(), POLLOUT, 0}}};
-    if (poll(events.data(), events.size(), echoes_until_ ? kReaderMilliseconds : -1) == 0) return;
+    const int ready = poll(events.data(), events.size(), echoes_until_ ? kReaderMilliseconds : -1);
+    if (ready == 0 || hurried_) output_.abandon(output_.awaited());
     handle_signals();
   }
 }
@@ -125,7 +131,8 @@ void Supervisor::handle_signals() {
 
 void Supervisor::stop(int signal) {
   if (echoes_until_) {
-    if (echoes_until_->passed()) signal_all(SIGKILL);
+    hurried_ = echoes_until_->passed();
+    if (hurried_) signal_all(SIGKILL);
     return;
   }
   signal_all(signal);

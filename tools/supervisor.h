@@ -40,6 +40,7 @@ class Supervisor {
   bool ending_ranks_ = false;  // so that what we killed is not reported as a failure
   /// Set by the first signal to stop. Until then another is taken for its echo.
   std::optional<detail::Deadline> echoes_until_;
+  bool hurried_ = false;  // by a second one
   int next_signal_ = 0;
   std::optional<detail::Deadline> next_signal_at_;
 };

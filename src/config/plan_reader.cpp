@@ -21,7 +21,9 @@ std::string read_style(const Entry& entry) {
 void read_option(const Entry& option, PlanEntry& plan) {
   const std::string key = keyword(option.key);
   if (std::find(kOptions.begin(), kOptions.end(), key) == kOptions.end()) option.unknown(kOptions);
-  if (option.value.IsNull()) return;  // as a program writes an option that is not set
+  // As a program writes an option that is not set. A flag without a value may be meant as true.
+  const bool is_flag = key == "gather_output" || key == "input_is_parallel" || key == "bias";
+  if (option.is_null() && !is_flag) return;
   if (key == "style") {
     plan.style = read_style(option);
   } else if (key == "group") {
@@ -32,7 +34,7 @@ void read_option(const Entry& option, PlanEntry& plan) {
     for (const Entry& item : option.items()) plan.segments.push_back(item.count());
   } else if (key == "sequence_dim") {
     plan.sequence_dim = option.integer();
-    if (!plan.sequence_dim && !option.is_null()) option.reject("give a dimension, such as 1");
+    if (!plan.sequence_dim) option.reject("give a dimension, such as 1");
   } else if (key == "gather_output") {
     plan.gather_output = option.boolean();
   } else if (key == "input_is_parallel") {

@@ -1,5 +1,6 @@
 #include "launch/environment.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "config/validation.h"
@@ -54,21 +55,11 @@ class Reader {
   const Variables& variables_;
 };
 
-/// Batch scripts often export WORLD_SIZE, for programs that take the rank from their launcher.
-bool only_repeats_size(const Reader& reader) {
-  const auto families = {&kOpenMpi, &kMpich, &kSlurm};
-  return !reader.has(kTorchrun.rank) &&
-         std::any_of(families.begin(), families.end(), [&](const Family* family) {
-           return reader.text(family->size) == reader.text(kTorchrun.size);
-         });
-}
-
-const Family* find_family(const Reader& reader) {
+const Family* find_mpi_or_slurm(const Reader& reader) {
   // A batch script has SLURM_PROCID too, even without srun; only a step has its own task count.
   const bool in_step = reader.has(kSlurm.size);
-  for (const Family* family : {&kTorchrun, &kOpenMpi, &kMpich}) {
+  for (const Family* family : {&kOpenMpi, &kMpich}) {
     if (!reader.has(family->rank) && !reader.has(family->size)) continue;
-    if (family == &kTorchrun && only_repeats_size(reader)) continue;
     // `srun --mpi=pmi2` sets PMI_RANK as well, but not MPICH's own variables.
     if (family == &kMpich && in_step && !reader.has(kMpich.local_rank)) continue;
     return family;
@@ -77,6 +68,15 @@ const Family* find_family(const Reader& reader) {
     throw ConfigError("MPICH's port mode (PMI_PORT) gives no rank count; run without -pmi-port");
   }
   return in_step ? &kSlurm : nullptr;
+}
+
+const Family* find_family(const Reader& reader) {
+  if (reader.has(kTorchrun.rank)) return &kTorchrun;
+  const Family* other = find_mpi_or_slurm(reader);
+  if (!reader.has(kTorchrun.size)) return other;
+  // Batch scripts often export WORLD_SIZE, for programs that take the rank from their launcher.
+  const bool repeats = other != nullptr && reader.text(other->size) == reader.text(kTorchrun.size);
+  return repeats ? other : &kTorchrun;
 }
 
 /// The first host of a Slurm list: "n007" of "n[007-009,012],m1".

@@ -124,6 +124,7 @@ TEST(Layout, MistakesGetLineAndRemedy) {
   EXPECT_THAT(on_line_3("plan: {up: colum}"), Mentions("column, row and vocab"));
   EXPECT_THAT(on_line_3("plan: {up: {style: row, segments: [1, 1]}}"), Mentions("only column"));
   EXPECT_THAT(on_line_3("plan: {up: {style: row, group: h}}"), Mentions("unknown group"));
+  EXPECT_THAT(on_line_3("plan: {up: {style: column, gather_output}}"), Mentions("true or false"));
   EXPECT_THAT(on_line_3("plan: {mlp.**: row}"), Mentions("a `*` for each element"));
   EXPECT_THAT(on_line_3("plan: {up: {style: row, peices: null}}"), Mentions("`pieces`"));
   for (const std::string pattern : {"*.up", "*"}) {

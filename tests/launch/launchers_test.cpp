@@ -38,7 +38,8 @@ TEST(Launchers, UnequalThreadCountsAreWarnedOf) {
   };
   EXPECT_THAT(output_with("$((RANK + 1))"),
               Mentions("rank 1 has 2 threads and rank 0 has 1", "exact"));
-  EXPECT_THAT(output_with("1"), testing::Not(Mentions("threads")));
+  EXPECT_THAT(output_with("1"),
+              testing::AllOf(Mentions("exact"), testing::Not(Mentions("threads"))));
 }
 
 TEST(Launchers, RankZeroServesTheStoreUntilAllAreDone) {

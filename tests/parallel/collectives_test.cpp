@@ -169,6 +169,12 @@ TEST_P(Collectives, TensorsLargerThanTheBuffers) {
   EXPECT_SAME(sw::scatter(x, 2, size - 1, group), all.back().tensor_split(size, 2)[rank]);
 }
 
+TEST_P(Collectives, LongEvenRowsOfAnInnerDimension) {
+  const auto all = inputs({300, int64_t{80} * size});
+  EXPECT_SAME(sw::all_gather(all[0].chunk(size, 1)[rank], 1, group), all[0]);
+  EXPECT_CLOSE(sw::reduce_scatter(all[rank], 1, group), sum_of(all).chunk(size, 1)[rank]);
+}
+
 TEST_P(Collectives, ChannelsLastStaysChannelsLast) {
   for (const auto format : {at::MemoryFormat::ChannelsLast, at::MemoryFormat::ChannelsLast3d}) {
     std::vector<int64_t> shape = {2, 9, 3, 8};

@@ -116,6 +116,15 @@ TEST(RunCommand, AStalledReaderDoesNotKeepItFromEndingRanks) {
   EXPECT_THAT(outcome.output, testing::EndsWith("rank 1 exited with code 7\n"));
 }
 
+TEST(RunCommand, AClosedOrAbandonedOutputEndsNoOtherStream) {
+  const Command both = launched(1, script("echo out; echo error >&2"));
+  const auto closed = run(script("exec \"$0\" \"$@\" >&-") + both);
+  EXPECT_EQ(closed.code, 0);
+  EXPECT_THAT(closed.output, Mentions("[rank 0] error\n"));
+  EXPECT_THAT(run(script("\"$0\" \"$@\" | head -n 1") + launched(1, {"yes"})).output,
+              Mentions("[rank 0] y\n", "the job failed"));
+}
+
 TEST(RunCommand, ATerminalGetsUnfinishedLines) {
   const Scratch folder;
   const Command on_terminal = {"python3", "-c", "import pty, sys; pty.spawn(sys.argv[1:])"};

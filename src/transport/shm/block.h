@@ -57,10 +57,10 @@ struct Block {
 
  private:
   /// The C library's copy is slow to start, which tells on rows of a few KiB. The sum of one source
-  /// is a copy too, in the widest registers.
+  /// is a copy too, in the widest registers, 128 bytes at a time.
   void copy(std::byte* to, const std::byte* from, size_t bytes) const {
     static const Kernel kSum = kernel_sets().front().find(Element::UInt8, ReduceOp::Sum);
-    if (!is_flat() && has_long_runs()) return kSum(to, &from, 1, bytes);
+    if (!is_flat() && has_long_runs() && bytes % 128 == 0) return kSum(to, &from, 1, bytes);
     std::memcpy(to, from, bytes);
   }
 };
