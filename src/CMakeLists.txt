@@ -130,7 +130,7 @@ shardwise_use_pch(shardwise)
 if(TARGET torch_cuda)
   add_library(shardwise_cuda OBJECT parallel/random_mask.cu)
   # CMake before 3.25.2 knows only C++17 for CUDA, which is enough up to LibTorch 2.11 at least.
-  set_target_properties(shardwise_cuda PROPERTIES
+  set_target_properties(shardwise_cuda shardwise PROPERTIES
     CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED OFF POSITION_INDEPENDENT_CODE ON)
   target_include_directories(shardwise_cuda PRIVATE .)
   target_link_libraries(shardwise_cuda PRIVATE torch)
