@@ -1,4 +1,10 @@
 find_package(Torch REQUIRED)
+# LibTorch's own targets read each other's properties by name, and older CMake looks those names up
+# in the folder of a parent project's program.
+get_directory_property(torch_targets IMPORTED_TARGETS)
+list(FILTER torch_targets EXCLUDE REGEX ::)
+set_property(TARGET ${torch_targets} PROPERTY IMPORTED_GLOBAL ON)
+
 find_package(Threads REQUIRED)
 # A parent project may have built these itself.
 if(NOT TARGET yaml-cpp::yaml-cpp AND NOT TARGET yaml-cpp)
