@@ -5,6 +5,11 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 build=build/cuda/library
 
+# The oldest CMake knows less of CUDA, and of the targets of a subproject. It only configures.
+rm -rf build/cuda/parent
+.env/oldest-cmake/bin/cmake -S examples/starter -B build/cuda/parent --log-level=ERROR \
+  -DSHARDWISE_GIT="file://$PWD" -DFETCHCONTENT_SOURCE_DIR_SHARDWISE="$PWD"
+
 # A unity build parses LibTorch's headers only a few times, so it needs no precompiled header.
 cmake -S . -B $build -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O1 -DNDEBUG" \
   -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=21 -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
