@@ -15,6 +15,10 @@ endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC raises this falsely wherever the optimiser inlines c10::SmallVector's constructor.
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-maybe-uninitialized>")
+  if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    # And GCC 12 these, on a literal plus a temporary std::string.
+    add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict;-Wno-stringop-overflow>")
+  endif()
 elseif(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   # Without the timestamp, ccache can reuse the precompiled header.
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:SHELL:-Xclang -fno-pch-timestamp>")
