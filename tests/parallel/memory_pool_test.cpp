@@ -19,8 +19,12 @@ TEST(PagePool, RunsNeverOverlapAndAllMergeAgain) {
     const size_t bytes = 1 + random() % (random() % 20 == 0 ? 100 << 20 : 3 << 20);
     const auto [run, is_new] = taken.emplace(static_cast<char*>(pool.take(bytes)), bytes);
     ASSERT_TRUE(is_new);
-    if (run != taken.begin()) ASSERT_LE(std::prev(run)->first + std::prev(run)->second, run->first);
-    if (std::next(run) != taken.end()) ASSERT_LE(run->first + bytes, std::next(run)->first);
+    if (run != taken.begin()) {
+      ASSERT_LE(std::prev(run)->first + std::prev(run)->second, run->first);
+    }
+    if (std::next(run) != taken.end()) {
+      ASSERT_LE(run->first + bytes, std::next(run)->first);
+    }
   }
   for (const auto& [address, bytes] : taken) {
     address[0] = address[bytes - 1] = 1;

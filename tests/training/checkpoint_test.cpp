@@ -99,9 +99,10 @@ TEST_F(Checkpoint, OfDriftedReplicasTheFirstIsSavedWithAWarning) {
   model->named_parameters()["3.weight"].detach().add_(world().rank());
   model->named_parameters()["3.bias"].detach().add_(world().rank() == last ? last : 0);
   sw::save(path, model, groups);
-  if (last > 0)
+  if (last > 0) {
     EXPECT_THAT(warnings.text,
                 Mentions("`3.weight` on rank 1", c10::str("`3.bias` on rank ", last)));
+  }
   sw::load(path, model, groups);
   EXPECT_SAME(flat(model), first);
 }

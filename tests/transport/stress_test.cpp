@@ -63,7 +63,9 @@ class FaultRound {
       // LLVM's OpenMP leaves this behind when its process is killed.
       fs::remove(concat("/dev/shm/__KMP_REGISTERED_LIB_", static_cast<pid_t>(id), "_", getuid()));
     }
-    if (fault_ == "mismatch") EXPECT_GE(numbers_after(output, "noticed by ").size(), 2U);
+    if (fault_ == "mismatch") {
+      EXPECT_GE(numbers_after(output, "noticed by ").size(), 2U);
+    }
     if (fault_ == "mismatch" || fault_ == "stop" || during_start_up_) return 0;
     double latest = 0;
     for (const double end : numbers_after(output, "groups gone at ")) {
@@ -128,7 +130,9 @@ TEST(Stress, FaultsAtRandomRanksAndMomentsLeaveNothingBehind) {
     SCOPED_TRACE(job.describe());
     slowest = std::max(slowest, job.play());
     // What a killed start-up leaves is the next job's to remove.
-    if (job.during_start_up()) ASSERT_EQ(run(launched(2, scenario("sums", "{}", {"1"}))).code, 0);
+    if (job.during_start_up()) {
+      ASSERT_EQ(run(launched(2, scenario("sums", "{}", {"1"}))).code, 0);
+    }
     // Another test's job has a segment for as long as it starts up.
     for (int look = 0; look < 3000 && !none_is_new(); ++look) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
