@@ -90,7 +90,8 @@ target_precompile_headers(scenarios REUSE_FROM test_pch)
 
 # The manual's C++ examples must compile.
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
-file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+file(GLOB_RECURSE pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/*.md)
+list(APPEND pages ${PROJECT_SOURCE_DIR}/README.md)
 add_custom_command(OUTPUT manual_examples.cxx DEPENDS manual/extract_examples.py ${pages} VERBATIM
   COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/manual/extract_examples.py
     manual_examples.cxx ${pages})

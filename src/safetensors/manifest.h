@@ -17,7 +17,7 @@ constexpr const char* kSingleFileName = "model.safetensors";
 /// Each tensor's file, by a name that stays within the index's folder.
 using FileMap = std::map<std::string, std::string>;
 
-/// What an index says. docs/checkpoints.md describes the format.
+/// What an index says. docs/reference/checkpoints.md describes the format.
 struct Manifest {
   struct Group {
     std::map<std::string, double> options;  // 0 or 1 for a flag
