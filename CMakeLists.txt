@@ -15,8 +15,12 @@ endif()
 
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
+include(cmake/library.cmake)
 
 add_subdirectory(src)
+add_subdirectory(parallel)
+add_subdirectory(layers)
+add_subdirectory(training)
 add_subdirectory(tools)
 if(SHARDWISE_BUILD_EXAMPLES)
   add_subdirectory(examples)

@@ -12,6 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+LIBRARY_FOLDERS = ("src", "parallel", "layers", "training")
 BATCH_SIZE = 20
 
 
@@ -43,7 +44,7 @@ def main() -> None:
         if source.suffix != ".cpp" or source.is_relative_to(build):
             continue
         words = shlex.split(entry["command"])
-        if is_test(source) or source.is_relative_to(ROOT / "src"):
+        if is_test(source) or source.relative_to(ROOT).parts[0] in LIBRARY_FOLDERS:
             alike[tuple(words[: words.index("-o")])].append(source)
         else:
             entries.append(entry)

@@ -8,7 +8,7 @@ target_precompile_headers(test_pch PRIVATE <torch/torch.h> <gmock/gmock.h> <file
 
 function(add_test_program name)
   add_executable(${name} ${ARGN})
-  target_include_directories(${name} PRIVATE . ../src ../tools)
+  target_include_directories(${name} PRIVATE . ${private_includes} ../tools)
   target_compile_definitions(${name} PRIVATE SHARDWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   target_link_libraries(${name} PRIVATE shardwise::shardwise GTest::gmock GTest::gtest)
 endfunction()
@@ -17,38 +17,38 @@ endfunction()
 add_test_program(rank_tests
   layers/dropout_test.cpp
   layers/embedding_test.cpp
-  layers/linear_loss_test.cpp
-  layers/linear_test.cpp
-  layers/model_state_test.cpp
-  layers/parallelize_test.cpp
-  layers/shared_weights_test.cpp
+  layers/linear/linear_loss_test.cpp
+  layers/linear/linear_test.cpp
+  layers/model/model_state_test.cpp
+  layers/model/parallelize_test.cpp
+  layers/model/shared_weights_test.cpp
   layers/sync_batch_norm_test.cpp
-  parallel/async_test.cpp
-  parallel/callers_test.cpp
-  parallel/collectives_test.cpp
-  parallel/counters_test.cpp
-  parallel/dtypes_test.cpp
-  parallel/losses_test.cpp
-  parallel/manager_test.cpp
-  parallel/mismatch_test.cpp
-  parallel/primitives_test.cpp
-  parallel/vocabulary_test.cpp
+  parallel/collectives/async_test.cpp
+  parallel/groups/call_scope_test.cpp
+  parallel/collectives/collectives_test.cpp
+  parallel/groups/counters_test.cpp
+  parallel/collectives/dtypes_test.cpp
+  parallel/losses/losses_test.cpp
+  parallel/groups/manager_test.cpp
+  parallel/groups/mismatch_test.cpp
+  parallel/collectives/primitives_test.cpp
+  parallel/losses/vocabulary_test.cpp
   support/process.cpp
   support/ranks.cpp
   support/tensors.cpp
-  training/adamw_test.cpp
-  training/checkpoint_test.cpp
-  training/clip_test.cpp
-  training/gradients_test.cpp
+  training/optim/adamw_test.cpp
+  training/checkpoint/checkpoint_test.cpp
+  training/optim/clip_test.cpp
+  training/data_parallel/gradients_test.cpp
   training/layouts_test.cpp
   training/recompute_test.cpp
-  training/resume_test.cpp
-  training/safetensors_test.cpp
-  training/sampler_test.cpp
-  training/save_safetensors_test.cpp
-  training/verify_test.cpp)
+  training/checkpoint/resume_test.cpp
+  training/checkpoint/safetensors_test.cpp
+  training/data_parallel/sampler_test.cpp
+  training/checkpoint/save_safetensors_test.cpp
+  training/verify/verify_test.cpp)
 if(with_nccl)
-  target_sources(rank_tests PRIVATE parallel/cuda_test.cpp)
+  target_sources(rank_tests PRIVATE parallel/collectives/cuda_test.cpp)
 endif()
 target_precompile_headers(rank_tests REUSE_FROM test_pch)
 
@@ -56,10 +56,10 @@ target_precompile_headers(rank_tests REUSE_FROM test_pch)
 add_test_program(unit_tests
   launch/device_test.cpp
   launch/rendezvous_test.cpp
-  parallel/memory_pool_test.cpp
-  parallel/partition_test.cpp
+  memory/memory_pool_test.cpp
+  parallel/collectives/partition_test.cpp
   support/tensors.cpp
-  transport/kernels_test.cpp)
+  kernels/reduce_test.cpp)
 target_link_libraries(unit_tests PRIVATE GTest::gtest_main)
 target_precompile_headers(unit_tests REUSE_FROM test_pch)
 
@@ -75,12 +75,12 @@ add_test_program(job_tests
   support/process.cpp
   tools/command_test.cpp
   tools/cores_test.cpp
-  training/interrupted_save_test.cpp
-  training/programs_test.cpp
-  transport/failure_test.cpp
-  transport/outbox_writer_test.cpp
-  transport/segment_test.cpp
-  transport/shared_memory_test.cpp
+  training/checkpoint/interrupted_save_test.cpp
+  examples/programs_test.cpp
+  transport/liveness/failure_test.cpp
+  transport/shm/send_buffer_writer_test.cpp
+  transport/liveness/segment_test.cpp
+  transport/shm/shared_memory_test.cpp
   transport/stress_test.cpp)
 target_link_libraries(job_tests PRIVATE GTest::gtest_main)
 

@@ -25,14 +25,15 @@ endfunction()
 
 check_sanitizer(thread "int main() {}" has_thread_sanitizer)
 if(has_thread_sanitizer)
-  set(protocol board.cpp health.cpp shm/algorithms.cpp shm/outbox_writer.cpp
-    shm/segment.cpp shm/kernels.cpp)
+  set(protocol kernels/reduce.cpp transport/liveness/failure_detector.cpp
+    transport/liveness/host_registry.cpp transport/liveness/segment.cpp
+    transport/shm/algorithms.cpp transport/shm/send_buffer_writer.cpp)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    list(APPEND protocol shm/kernels_avx2.cpp shm/kernels_avx512.cpp)  # as portable code, here
+    list(APPEND protocol kernels/reduce_avx2.cpp kernels/reduce_avx512.cpp)  # as portable code, here
   endif()
-  list(TRANSFORM protocol PREPEND ../src/transport/)
-  set(mailboxes ${PROJECT_SOURCE_DIR}/src/transport/shm/mailboxes.cpp)
-  add_sanitized(threads_as_ranks thread transport/threads_as_ranks.cpp ${protocol} ${mailboxes})
+  list(TRANSFORM protocol PREPEND ../src/)
+  set(mailboxes ${PROJECT_SOURCE_DIR}/src/transport/shm/shm_buffers.cpp)
+  add_sanitized(threads_as_ranks thread transport/shm/threads_as_ranks.cpp ${protocol} ${mailboxes})
   add_test(NAME threads COMMAND threads_as_ranks)
 
   # The planted race: the same protocol, except that waiting for a peer does not order its buffer.
@@ -40,7 +41,7 @@ if(has_thread_sanitizer)
   file(READ ${mailboxes} source)
   string(REPLACE memory_order_acquire memory_order_relaxed source "${source}")
   file(CONFIGURE OUTPUT racy_mailboxes.cpp CONTENT "${source}" @ONLY)
-  add_sanitized(racy_ranks thread transport/threads_as_ranks.cpp ${protocol}
+  add_sanitized(racy_ranks thread transport/shm/threads_as_ranks.cpp ${protocol}
     ${CMAKE_CURRENT_BINARY_DIR}/racy_mailboxes.cpp)
   set_target_properties(racy_ranks PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   add_test(NAME threads.planted_race COMMAND racy_ranks)

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "output_queue.h"
-#include "transport/deadline.h"
+#include "transport/liveness/deadline.h"
 
 namespace shardwise::tools {
 

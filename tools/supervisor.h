@@ -5,7 +5,7 @@
 #include <string>
 
 #include "rank_process.h"
-#include "transport/deadline.h"
+#include "transport/liveness/deadline.h"
 
 namespace shardwise::tools {
 

@@ -154,7 +154,8 @@ int main(int argc, char** argv) try {
   app.add_option("--prompt", settings.prompt, "How the sample starts")->capture_default_str();
   CLI11_PARSE(app, argc, argv);
   if (settings.text.empty()) {
-    for (const char* part : {"README.md", "docs", "include", "src"}) {
+    for (const char* part :
+         {"README.md", "docs", "include", "src", "parallel", "layers", "training"}) {
       settings.text.push_back(fs::path(SHARDWISE_SOURCE_DIR) / part);
     }
   }

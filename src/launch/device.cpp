@@ -3,7 +3,7 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 
 #include "config/validation.h"
-#include "transport/c10d/nccl_link.h"
+#include "transport/c10d/nccl_connection.h"
 #include "util/text.h"
 
 namespace shardwise::detail {

@@ -3,7 +3,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "shardwise/errors.h"
-#include "transport/roll_call.h"
+#include "transport/store_barrier.h"
 #include "util/text.h"
 
 namespace shardwise::detail {

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "transport/courier.h"
 #include "transport/job.h"
+#include "transport/liveness/blocking_worker.h"
 
 namespace shardwise::detail {
 

@@ -8,8 +8,8 @@
 
 #include "launch/store_server.h"
 #include "shardwise/errors.h"
-#include "transport/courier.h"
-#include "transport/roll_call.h"
+#include "transport/liveness/blocking_worker.h"
+#include "transport/store_barrier.h"
 #include "util/text.h"
 
 namespace shardwise::detail {

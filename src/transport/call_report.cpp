@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "transport/courier.h"
+#include "transport/liveness/blocking_worker.h"
 #include "util/text.h"
 
 namespace shardwise::detail {

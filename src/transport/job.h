@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "transport/call_log.h"
-#include "transport/health.h"
+#include "transport/liveness/call_log.h"
+#include "transport/liveness/failure_detector.h"
 
 namespace shardwise::detail {
 

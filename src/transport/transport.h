@@ -5,8 +5,8 @@
 #include <string>
 
 #include "shardwise/parallel/reduce_op.h"
-#include "transport/deadline.h"
-#include "transport/signals.h"
+#include "transport/liveness/deadline.h"
+#include "transport/liveness/peer_failure.h"
 
 namespace shardwise::detail {
 

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "scenarios/scenario.h"
-#include "training/checkpoint_model.h"
+#include "training/checkpoint/checkpoint_model.h"
 
 namespace {
 

@@ -4,7 +4,8 @@
 
 namespace {
 
-// FILE: trains as tests/training/pytorch_ddp.py does, and writes what that needs to check it.
+// FILE: trains as tests/training/data_parallel/pytorch_ddp.py does, and writes what that needs to
+// check it.
 SCENARIO(train_for_pytorch) {
   namespace nn = torch::nn;
   const sw::ProcessGroupManager groups(layout);

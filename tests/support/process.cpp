@@ -12,7 +12,7 @@
 #include <fstream>
 
 #include "exec_arguments.h"
-#include "transport/deadline.h"
+#include "transport/liveness/deadline.h"
 #include "transport/network.h"
 
 namespace fs = std::filesystem;

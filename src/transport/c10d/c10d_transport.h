@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "transport/c10d/link.h"
+#include "transport/c10d/c10d_connection.h"
 #include "transport/transport.h"
 
 namespace shardwise::detail {

@@ -1,7 +1,7 @@
-// Built in place of nccl_link.cpp when LibTorch has no NCCL.
+// Built in place of nccl_connection.cpp when LibTorch has no NCCL.
 
 #include "shardwise/errors.h"
-#include "transport/c10d/nccl_link.h"
+#include "transport/c10d/nccl_connection.h"
 
 namespace shardwise::detail {
 

@@ -1,6 +1,6 @@
 #include "transport/shm/algorithms.h"
 
-#include "transport/shm/stream_copy.h"
+#include "kernels/stream_copy.h"
 
 namespace shardwise::detail {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <span>
 
+#include "kernels/reduce.h"
 #include "transport/shm/block.h"
-#include "transport/shm/kernels.h"
-#include "transport/shm/mailboxes.h"
-#include "transport/shm/outbox_writer.h"
+#include "transport/shm/send_buffer_writer.h"
+#include "transport/shm/shm_buffers.h"
 
 namespace shardwise::detail {
 

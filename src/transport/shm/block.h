@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstring>
 
-#include "transport/shm/kernels.h"
+#include "kernels/reduce.h"
 
 namespace shardwise::detail {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "transport/shm/mailboxes.h"
+#include "transport/shm/shm_buffers.h"
 
 namespace shardwise::detail {
 

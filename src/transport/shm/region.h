@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "transport/board.h"
+#include "transport/liveness/host_registry.h"
 
 namespace shardwise::detail {
 

@@ -1,0 +1,33 @@
+target_sources(shardwise_core PRIVATE skip_init.cpp)
+
+target_sources(shardwise PRIVATE
+  archive.cpp
+  dropout.cpp
+  embedding.cpp
+  gradient_sum.cpp
+  labels.cpp
+  linear/linear.cpp
+  linear/linear_function.cpp
+  linear/linear_loss.cpp
+  linear/linear_spec.cpp
+  linear/matmul.cpp
+  model/check_replicas.cpp
+  model/model_state.cpp
+  model/model_tensors.cpp
+  model/parallelize.cpp
+  model/shared_weights.cpp
+  model/summary.cpp
+  sync_batch_norm.cpp
+  unfilled.cpp)
+
+if(TARGET torch_cuda)
+  add_library(shardwise_cuda OBJECT dropout_mask.cu)
+  # CMake before 3.25.2 knows only C++17 for CUDA, which is enough up to LibTorch 2.11 at least.
+  set_target_properties(shardwise_cuda shardwise PROPERTIES
+    CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED OFF POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(shardwise_cuda PRIVATE ${private_includes})
+  target_link_libraries(shardwise_cuda PRIVATE torch)
+  target_sources(shardwise PRIVATE $<TARGET_OBJECTS:shardwise_cuda>)
+else()
+  target_sources(shardwise PRIVATE dropout_mask_absent.cpp)
+endif()

@@ -1,0 +1,81 @@
+#include "shardwise/layers/dropout.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <cmath>
+
+#include "layers/dropout_mask.h"
+#include "parallel/collectives/arguments.h"
+#include "parallel/groups/trace_span.h"
+#include "parallel/sharding/split.h"
+
+namespace shardwise {
+namespace {
+
+uint64_t draw_key() {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const std::lock_guard lock(generator.mutex());
+  return generator.get<at::CPUGeneratorImpl>()->random64();
+}
+
+/// The whole tensor's indices that `x` holds along `dim`.
+at::Tensor indices_along(const at::Tensor& x, int64_t dim, const Placement& placement) {
+  const auto options = x.options().dtype(at::kLong);
+  for (const Split& split : placement) {
+    if (split.dim != dim) continue;
+    std::vector<at::Tensor> runs;
+    for (const auto& run : detail::runs_of(split, split.group.rank())) {
+      runs.push_back(at::arange(run.whole, run.whole + run.length, options));
+    }
+    return at::cat(runs);
+  }
+  return at::arange(x.size(dim), options);
+}
+
+at::Tensor mask_for(const at::Tensor& x, const Placement& placement, uint64_t key, double p) {
+  at::Tensor keep = at::empty(x.sizes(), x.options().dtype(at::kBool));
+  if (x.numel() == 0) return keep;
+  const auto whole = detail::whole_shape(x.sizes(), placement);
+  at::Tensor starts = at::zeros({1}, x.options().dtype(at::kLong));
+  for (int64_t dim = 0; dim + 1 < x.dim(); ++dim) {
+    starts = (starts.unsqueeze(1) + indices_along(x, dim, placement)).flatten() * whole[dim + 1];
+  }
+  const at::Tensor offsets = x.dim() > 0 ? indices_along(x, x.dim() - 1, placement) : starts;
+  const detail::MaskRequest request{key,
+                                    static_cast<uint64_t>(std::ldexp(p, 32)),
+                                    starts.data_ptr<int64_t>(),
+                                    offsets.data_ptr<int64_t>(),
+                                    starts.numel(),
+                                    offsets.numel(),
+                                    keep.data_ptr<bool>()};
+  if (x.is_cpu()) {
+    detail::fill_mask(request, 0, x.numel());
+  } else {
+    const c10::DeviceGuard device(x.device());
+    detail::fill_mask_on_gpu(request);
+  }
+  return keep;
+}
+
+}  // namespace
+
+DropoutImpl::DropoutImpl(double p) : p_(p) {
+  if (!(p >= 0 && p <= 1)) throw ConfigError(detail::concat("Dropout: p is ", p, "; give 0 to 1"));
+}
+
+void DropoutImpl::pretty_print(std::ostream& stream) const {
+  stream << "shardwise::Dropout(p=" << p_ << ")";
+}
+
+at::Tensor DropoutImpl::forward(const at::Tensor& x, const Placement& placement) {
+  detail::check_tensor(x);
+  const Placement checked = detail::checked_placement(placement, x.sizes(), "Dropout: the input");
+  if (!is_training() || p_ == 0) return x;
+  const detail::TraceSpan span("Dropout", (checked.empty() ? Group() : checked.back().group).name(),
+                               detail::value_bytes(x));
+  const at::Tensor kept = x * mask_for(x, checked, draw_key(), p_);
+  return p_ == 1 ? kept : kept * (1 / (1 - p_));
+}
+
+}  // namespace shardwise

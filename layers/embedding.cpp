@@ -1,0 +1,174 @@
+#include "shardwise/layers/embedding.h"
+
+#include "layers/archive.h"
+#include "layers/gradient_sum.h"
+#include "layers/labels.h"
+#include "layers/unfilled.h"
+#include "parallel/collectives/arguments.h"
+#include "parallel/groups/communicator.h"
+#include "shardwise/layers/skip_init.h"
+#include "shardwise/parallel/primitives.h"
+
+namespace shardwise {
+namespace {
+
+std::string embedding_label(const torch::nn::EmbeddingOptions& options) {
+  return detail::concat("Embedding(", options.num_embeddings(), ", ", options.embedding_dim(), ")");
+}
+
+Split rows_over(const torch::nn::EmbeddingOptions& options, const Group& group) {
+  const int64_t rows = options.num_embeddings();
+  if (rows < 1 || options.embedding_dim() < 1) {
+    throw ConfigError(embedding_label(options) + ": give sizes of 1 or more");
+  }
+  if (options.padding_idx() && (*options.padding_idx() < -rows || *options.padding_idx() >= rows)) {
+    throw ConfigError(embedding_label(options) + ": padding_idx is not a row of the table");
+  }
+  const at::Tensor& given = options._weight();
+  if (given.defined() && !given.sizes().equals({rows, options.embedding_dim()})) {
+    throw ConfigError(detail::concat(embedding_label(options), ": _weight has the shape ",
+                                     given.sizes(), "; give the whole table"));
+  }
+  return {0, Partition::even(rows, group.size()), group};
+}
+
+}  // namespace
+
+EmbeddingImpl::EmbeddingImpl(torch::nn::EmbeddingOptions options_, const Group& group,
+                             std::optional<int64_t> sequence_dim)
+    : options(std::move(options_)), split_(rows_over(options, group)), sequence_dim_(sequence_dim) {
+  if (options.padding_idx() && *options.padding_idx() < 0) {
+    options.padding_idx(*options.padding_idx() + options.num_embeddings());
+  }
+  label() = {embedding_label(options), group};
+  EmbeddingImpl::reset();
+}
+
+EmbeddingImpl& EmbeddingImpl::operator=(const EmbeddingImpl& other) {
+  if (this == &other) return *this;
+  Cloneable::operator=(other);
+  Labelled::operator=(other);
+  options = other.options;
+  split_ = other.split_;
+  sequence_dim_ = other.sequence_dim_;
+  maybe_unfilled_ = other.maybe_unfilled_;
+  weight.set_data(other.weight.detach());
+  parameters_["weight"] = weight;
+  return *this;
+}
+
+void EmbeddingImpl::reset() {
+  if (options._weight().defined()) {
+    weight = register_parameter("weight", local_part(options._weight(), {split_}));
+    options._weight(at::Tensor());  // or every rank would keep the whole table
+    return;
+  }
+  weight = register_parameter(
+      "weight", at::empty({partition().size(group().rank()), options.embedding_dim()}));
+  maybe_unfilled_ |= SkipInit::is_active();
+  if (SkipInit::is_active()) return detail::mark_unfilled(weight);
+  reset_parameters();
+}
+
+void EmbeddingImpl::reset_parameters() {
+  // The CPU generator makes normal values 16 at a time. Blocks equal one whole draw if each is a
+  // multiple of 16 values, except the last, which must have at least 16.
+  constexpr int64_t kBlock = 1 << 18;
+  const torch::NoGradGuard no_grad;
+  const int64_t total = options.num_embeddings() * options.embedding_dim();
+  const int64_t mine = partition().offset(group().rank()) * options.embedding_dim();
+  const at::Tensor buffer = at::empty({std::min(total, kBlock + 16)}, weight.dtype());
+  for (int64_t first = 0; first < total;) {
+    const int64_t length = total - first < kBlock + 16 ? total - first : kBlock;
+    buffer.narrow(0, 0, length).normal_();
+    const int64_t start = std::max(first, mine);
+    const int64_t count = std::min(first + length, mine + weight.numel()) - start;
+    if (count > 0) {
+      weight.view(-1).narrow(0, start - mine, count).copy_(buffer.narrow(0, start - first, count));
+    }
+    first += length;
+  }
+  if (const auto row = local_padding_row()) weight[*row].zero_();
+}
+
+bool EmbeddingImpl::is_filled() const { return !maybe_unfilled_ || !detail::is_unfilled(weight); }
+
+std::optional<int64_t> EmbeddingImpl::local_padding_row() const {
+  const int64_t row = options.padding_idx().value_or(-1) - partition().offset(group().rank());
+  return row >= 0 && row < weight.size(0) ? std::optional(row) : std::nullopt;
+}
+
+void EmbeddingImpl::split(const Group& group, std::optional<int64_t> sequence_dim) {
+  if (this->group().size() > 1) throw ConfigError(embedding_label(options) + " is already split");
+  detail::check_not_summed_over(weight, group);
+  split_ = rows_over(options, group);
+  sequence_dim_ = sequence_dim;
+  label() = {embedding_label(options), group};
+  detail::shrink_to_part(weight, split_);
+}
+
+void EmbeddingImpl::check_ids(const at::Tensor& ids) {
+  try {
+    detail::check_tensor(ids);
+    detail::require(ids.scalar_type() == at::kLong || ids.scalar_type() == at::kInt, "the ids are ",
+                    ids.scalar_type(), "; give int64 or int32");
+    if (maybe_unfilled_) detail::require_filled(weight);
+    maybe_unfilled_ = false;
+    detail::check_indices(ids, options.num_embeddings(), "id");
+  } catch (const detail::Refusal& refusal) {
+    group().channel().refuse("forward", refusal.what());
+  }
+}
+
+at::Tensor EmbeddingImpl::look_up(const at::Tensor& local_ids) {
+  if (options.max_norm() && local_ids.numel() > 0) {
+    const torch::NoGradGuard no_grad;
+    // The stock layer rounds both settings to float32.
+    at::embedding_renorm_(weight, local_ids.contiguous(), static_cast<float>(*options.max_norm()),
+                          static_cast<float>(options.norm_type()));
+  }
+  return at::embedding(weight, local_ids, local_padding_row().value_or(-1),
+                       options.scale_grad_by_freq(), options.sparse());
+}
+
+at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
+  const detail::LayerScope scope(label(), group(), ids);
+  check_ids(ids);
+  if (group().size() == 1) return look_up(ids);
+
+  const at::Tensor local = ids - partition().offset(group().rank());
+  const at::Tensor foreign = local.lt(0).logical_or_(local.ge(weight.size(0)));
+  at::Tensor partial;
+  if (options.max_norm() || options.scale_grad_by_freq() || options.sparse() ||
+      weight.size(0) == 0) {
+    // These notice which rows are looked up, so only real ids may be. A GPU's host waits here.
+    const at::Tensor places = foreign.logical_not().flatten().nonzero().flatten();
+    auto shape = ids.sizes().vec();
+    shape.push_back(options.embedding_dim());
+    partial = at::zeros({ids.numel(), options.embedding_dim()}, weight.options())
+                  .index_copy_(0, places, look_up(local.flatten().index_select(0, places)))
+                  .view(shape);
+  } else {
+    partial = look_up(local.masked_fill(foreign, 0)).masked_fill_(foreign.unsqueeze(-1), 0);
+  }
+  return sequence_dim_ ? reduce_scatter_with_grad(partial, *sequence_dim_, group())
+                       : reduce_from(partial, group());
+}
+
+void EmbeddingImpl::save(torch::serialize::OutputArchive& archive) const {
+  Module::save(archive);
+  detail::note_part(archive, split_);
+}
+
+void EmbeddingImpl::load(torch::serialize::InputArchive& archive) {
+  detail::check_part(archive, *this, split_, embedding_label(options));
+  Module::load(archive);
+}
+
+void EmbeddingImpl::pretty_print(std::ostream& stream) const {
+  stream << "shardwise::Embedding(num_embeddings=" << options.num_embeddings()
+         << ", embedding_dim=" << options.embedding_dim() << ", group=" << group().name()
+         << ", partition=" << partition() << ")";
+}
+
+}  // namespace shardwise

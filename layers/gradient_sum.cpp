@@ -1,0 +1,107 @@
+#include "layers/gradient_sum.h"
+
+#include <ATen/Functions.h>
+#include <ATen/core/VariableHooksInterface.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "parallel/collectives/sparse_sum.h"
+#include "parallel/groups/call_signature.h"
+#include "parallel/sharding/split.h"
+#include "shardwise/errors.h"
+#include "shardwise/layers/label.h"
+#include "shardwise/parallel/primitives.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+/// A parameter's one hook.
+struct SumHook {
+  struct Sum {
+    Group group;
+    int divisor;
+    Label label;
+  };
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter;  // which owns this
+  std::vector<Sum> sums = {};
+
+  at::TensorBase operator()(const at::TensorBase& arriving) const {
+    at::Tensor gradient = arriving.defined()
+                              ? at::Tensor(arriving)
+                              : at::zeros_like(at::Tensor(parameter.lock()).detach());
+    for (const auto& [group, divisor, label] : sums) {
+      const Caller caller(label.text());
+      gradient = gradient.is_sparse() ? sparse_sum(gradient, group) : reduce_from(gradient, group);
+      if (divisor > 1) gradient = gradient / divisor;
+    }
+    return gradient;
+  }
+};
+
+SumHook* find_hook(const at::Tensor& parameter) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(parameter);
+  if (meta == nullptr || !meta->cpp_hooks_list_) return nullptr;
+  for (auto& hook : *meta->cpp_hooks_list_) {
+    if (auto* ours = hook.target<SumHook>()) return ours;
+  }
+  return nullptr;
+}
+
+SumHook& hook_of(const at::Tensor& parameter) {
+  if (find_hook(parameter) == nullptr) {
+    // LibTorch hooks only tensors that need a gradient, but the hook stays when they are frozen.
+    const bool frozen = !parameter.requires_grad();
+    parameter.set_requires_grad(true);
+    at::impl::GetVariableHooks()->_register_hook(
+        parameter, SumHook{decltype(SumHook::parameter)(parameter.getIntrusivePtr())});
+    parameter.set_requires_grad(!frozen);
+  }
+  return *find_hook(parameter);
+}
+
+}  // namespace
+
+bool is_summed(const at::Tensor& parameter) { return find_hook(parameter) != nullptr; }
+
+std::string sum_label(const at::Tensor& parameter, const Group& group) {
+  if (!is_summed(parameter)) return {};
+  for (const auto& sum : find_hook(parameter)->sums) {
+    if (sum.group.ranks() == group.ranks()) return sum.label.text();
+  }
+  return {};
+}
+
+void label_sums(const at::Tensor& parameter, const std::string& path) {
+  if (!is_summed(parameter)) return;
+  for (auto& sum : find_hook(parameter)->sums) sum.label.set_path(path);
+}
+
+void check_not_summed_over(const at::Tensor& parameter, const Group& group) {
+  if (!is_summed(parameter)) return;
+  for (const auto& sum : find_hook(parameter)->sums) {
+    if (common_ranks(sum.group, group) <= 1) continue;
+    throw ConfigError(concat("the layer is in SharedWeights over '", sum.group.name(),
+                             "', so it cannot be split over '", group.name(),
+                             "'; do one or the other"));
+  }
+}
+
+void sum_gradients_over(const at::Tensor& parameter, const Group& group, const std::string& owner,
+                        const std::string& name, int divisor) {
+  if (group.size() == 1 || !(parameter.is_floating_point() || parameter.is_complex())) return;
+  auto& sums = hook_of(parameter).sums;
+  for (const auto& earlier : sums) {
+    const int common = common_ranks(earlier.group, group);
+    if (common == group.size()) return;
+    if (common > 1 && common < earlier.group.size()) {
+      throw ConfigError(concat(owner, " `", name, "` is shared over both '", earlier.group.name(),
+                               "' and '", group.name(),
+                               "', which overlap; share it once, over a named group "
+                               "of all their axes"));
+    }
+  }
+  std::erase_if(sums, [&](const auto& earlier) { return common_ranks(earlier.group, group) > 1; });
+  sums.push_back({group, divisor, {concat(owner, "(", name, ")"), group}});
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,238 @@
+#include "shardwise/layers/linear.h"
+
+#include <torch/nn/init.h>
+
+#include <cmath>
+
+#include "layers/archive.h"
+#include "layers/gradient_sum.h"
+#include "layers/labels.h"
+#include "layers/linear/linear_function.h"
+#include "layers/linear/linear_loss.h"
+#include "layers/linear/matmul.h"
+#include "layers/unfilled.h"
+#include "parallel/collectives/arguments.h"
+#include "parallel/groups/communicator.h"
+#include "parallel/sharding/split.h"
+#include "shardwise/layers/skip_init.h"
+#include "shardwise/parallel/primitives.h"
+
+namespace shardwise {
+namespace {
+
+using at::Tensor;
+using detail::concat;
+
+/// About how many values of a whole weight are drawn at a time.
+constexpr int64_t kBlockValues = 1 << 18;
+
+/// Draws a `[rows, columns]` tensor block by block, and copies this rank's part into `local`. On
+/// the CPU generator, uniform values drawn in blocks equal those of one whole draw.
+template <typename Draw>
+void draw_part(const Tensor& local, int64_t rows, int64_t columns, const Split& split, Draw draw) {
+  const int64_t block_rows = std::max<int64_t>(1, kBlockValues / columns);
+  const auto runs = detail::runs_of(split, split.group.rank());
+  const Tensor buffer = at::empty({std::min(block_rows, rows), columns}, local.dtype());
+  for (int64_t first = 0; first < rows; first += block_rows) {
+    const Tensor block = buffer.narrow(0, 0, std::min(block_rows, rows - first));
+    draw(block);
+    for (const detail::Run& run : runs) {
+      if (split.dim == 1) {
+        local.narrow(0, first, block.size(0)).copy_(block.narrow(1, run.whole, run.length));
+        continue;
+      }
+      const int64_t start = std::max(first, run.whole);
+      const int64_t length = std::min(first + block.size(0), run.whole + run.length) - start;
+      if (length <= 0) continue;
+      local.narrow(0, run.local + start - run.whole, length)
+          .copy_(block.narrow(0, start - first, length));
+    }
+  }
+}
+
+}  // namespace
+
+void LinearBase::build(torch::nn::Module& module) {
+  if (tied_to_) tied_to_->reset();  // a clone must be tied again, or it would silently train apart
+  std::vector<int64_t> shape = {form_.out_features, form_.in_features};
+  shape[form_.split.dim] = partition().size(group().rank());
+  weight = module.register_parameter("weight", at::empty(shape));
+  bias = module.register_parameter("bias", form_.has_bias ? at::empty({shape[0]}) : Tensor(),
+                                   /*requires_grad=*/form_.has_bias);
+  maybe_unfilled_ |= SkipInit::is_active();
+  if (!SkipInit::is_active()) return reset_parameters();
+  detail::mark_unfilled(weight);
+  detail::mark_unfilled(bias);
+}
+
+void LinearBase::assign(const LinearBase& other) {
+  if (tied_to_) {
+    weight.set_data(other.weight.detach());
+  } else {
+    weight = other.weight;
+    tied_to_ = other.tied_to_;
+  }
+  bias = other.bias;
+  Labelled::operator=(other);
+  form_ = other.form_;
+  maybe_unfilled_ = other.maybe_unfilled_;
+}
+
+void LinearBase::tie(const Embedding& embedding) {
+  const auto outline = [](const Tensor& x, const Placement& placement) {
+    return concat(at::IntArrayRef(detail::whole_shape(x.sizes(), placement)), " ",
+                  placement[0].group.size() == 1 ? "whole" : detail::describe(placement));
+  };
+  const std::string ours = outline(weight, {form_.split});
+  const std::string theirs = outline(embedding->weight, embedding->placements().at("weight"));
+  if (ours != theirs) {
+    throw ConfigError(concat(form_.label, " cannot be tied: its weight is ", ours,
+                             ", and the table is ", theirs,
+                             "; tie a column layer of the same sizes, on the same group"));
+  }
+  if (detail::is_summed(weight) && !detail::is_summed(embedding->weight)) {
+    throw ConfigError(form_.label +
+                      " is in SharedWeights and the table is not, so a tie would lose the "
+                      "sum; share both, or pass the table's weight through copy_to instead");
+  }
+  weight = embedding->weight;
+  tied_to_ = embedding.ptr();
+}
+
+void LinearBase::reshape(detail::LinearForm form) {
+  if (group().size() > 1 || form.in_features != form_.in_features ||
+      form.out_features != form_.out_features) {
+    throw ConfigError(concat(form_.label, " cannot become ", form.label,
+                             "; split a layer once, with its own sizes"));
+  }
+  detail::check_not_summed_over(weight, form.split.group);
+  form.has_bias = form_.has_bias;
+  form_ = std::move(form);
+  label() = {form_.label, group()};
+  detail::shrink_to_part(weight, form_.split);
+  if (bias.defined() && form_.is_column()) detail::shrink_to_part(bias, form_.split);
+}
+
+void LinearBase::reset_parameters() {
+  const torch::NoGradGuard no_grad;
+  // A block has the whole layer's fan-in, so the stock rule gives it the stock bounds.
+  draw_part(weight, form_.out_features, form_.in_features, form_.split,
+            [](const Tensor& block) { torch::nn::init::kaiming_uniform_(block, std::sqrt(5)); });
+  if (!bias.defined()) return;
+  const double bound = 1 / std::sqrt(form_.in_features);
+  const Tensor whole = at::empty({form_.out_features}, bias.dtype()).uniform_(-bound, bound);
+  bias.copy_(form_.is_column() ? local_part(whole, {form_.split}) : whole);
+}
+
+bool LinearBase::is_filled() const {
+  return !maybe_unfilled_ || !(detail::is_unfilled(weight) || detail::is_unfilled(bias));
+}
+
+int64_t LinearBase::local_pieces() const {
+  return partition().size(group().rank()) / form_.piece_size;
+}
+
+std::map<std::string, Placement> LinearBase::placements() const {
+  std::map<std::string, Placement> all = {{"weight", {form_.split}}};
+  if (bias.defined() && form_.is_column()) all["bias"] = {form_.split};
+  return all;
+}
+
+void LinearBase::check_input(const Tensor& input) {
+  const int64_t width = form_.is_column() || form_.whole_ends ? form_.in_features : weight.size(1);
+  try {
+    if (maybe_unfilled_) {
+      detail::require_filled(weight);
+      detail::require_filled(bias);
+      maybe_unfilled_ = false;
+    }
+    detail::require(
+        !tied_to_ || !tied_to_->expired(),
+        "the embedding that it was tied to is gone, as after clone() when the two are not "
+        "children of one module; call tie_weight again");
+    detail::check_tensor(input);
+    detail::require(input.dim() > 0 && input.size(-1) == width, "the input has the shape ",
+                    input.sizes(), ", but its last dimension must be ", width,
+                    width == form_.in_features
+                        ? ""
+                        : ", this rank's part; give the column layer before it the same pieces, "
+                          "or set input_is_parallel(false) for a whole input");
+    if (!form_.sequence_dim) return;
+    detail::require(detail::wrap_dim(*form_.sequence_dim, input.sizes()) != input.dim() - 1,
+                    "sequence_dim ", *form_.sequence_dim, " is the feature dimension of the shape ",
+                    input.sizes(), "; give an earlier one");
+  } catch (const detail::Refusal& refusal) {
+    group().channel().refuse("forward", refusal.what());
+  }
+}
+
+Tensor LinearBase::compute(const Tensor& input) {
+  const detail::LayerScope scope(label(), group(), input);
+  check_input(input);
+  if (group().size() == 1) return at::linear(input, weight, bias);
+  return form_.is_column() ? compute_column(input) : compute_row(input);
+}
+
+Tensor LinearBase::cross_entropy(const Tensor& input, const Tensor& target,
+                                 const detail::LossOptions& options) {
+  const detail::LayerScope scope(label(), group(), input);
+  const detail::Caller caller("cross_entropy");
+  check_input(input);
+  const Tensor whole = form_.sequence_dim
+                           ? all_gather_with_grad(input, *form_.sequence_dim, group())
+                           : copy_to(input, group());
+  try {
+    detail::require(form_.is_column() && form_.split.segments.size() <= 1,
+                    "the logits must come from a column layer without segments");
+    detail::check_target(whole.sizes().slice(0, whole.dim() - 1), target, form_.out_features,
+                         options);
+  } catch (const detail::Refusal& refusal) {
+    group().channel().refuse("check", refusal.what());
+  }
+  return detail::linear_loss(whole, weight, bias, target, partition(), group(), options);
+}
+
+Tensor LinearBase::compute_column(const Tensor& input) const {
+  Tensor part = detail::column_product(input, form_.sequence_dim, weight, bias, group());
+  if (!form_.whole_ends) return part;
+  return detail::unfuse(gather_from(part, -1, group(), partition()), -1, form_.split);
+}
+
+Tensor LinearBase::compute_row(const Tensor& input) const {
+  const Tensor part = form_.whole_ends ? split_to(input, -1, group(), partition()) : input;
+  const Tensor partial = detail::local_product(part, weight);
+  Tensor sum = form_.sequence_dim ? reduce_scatter_with_grad(partial, *form_.sequence_dim, group())
+                                  : reduce_from(partial, group());
+  if (!bias.defined()) return sum;
+  // On sequence shards each rank sees only its own tokens' share of the bias gradient.
+  return sum.add_(form_.sequence_dim ? copy_to(bias, group()) : bias);
+}
+
+void LinearBase::note_part(torch::serialize::OutputArchive& archive) const {
+  detail::note_part(archive, form_.split);
+}
+
+void LinearBase::check_part(torch::serialize::InputArchive& archive,
+                            const torch::nn::Module& module) const {
+  detail::check_part(archive, module, form_.split, form_.label);
+}
+
+void LinearBase::print(std::ostream& stream) const {
+  if (group().name() == Group().name()) {
+    stream << std::boolalpha << "shardwise::Linear(in_features=" << form_.in_features
+           << ", out_features=" << form_.out_features << ", bias=" << form_.has_bias << ")";
+    return;
+  }
+  stream << std::boolalpha << "shardwise::" << (form_.is_column() ? "Column" : "Row")
+         << "ParallelLinear(in_features=" << form_.in_features
+         << ", out_features=" << form_.out_features << ", bias=" << form_.has_bias
+         << ", group=" << group().name() << ", partition=" << partition();
+  if (!form_.split.segments.empty())
+    stream << ", segments=" << at::IntArrayRef(form_.split.segments);
+  if (form_.whole_ends)
+    stream << (form_.is_column() ? ", gather_output=true" : ", input_is_parallel=false");
+  if (form_.sequence_dim) stream << ", sequence_dim=" << *form_.sequence_dim;
+  stream << ")";
+}
+
+}  // namespace shardwise

@@ -1,0 +1,169 @@
+// A sum of losses has one number as its upstream gradient. So the forward pass can make the
+// gradients while it has each piece's logits, and backward only scales them: the three products of
+// an ordinary layer, and none repeated. In all other cases backward goes through the pieces again.
+
+#include "layers/linear/linear_loss.h"
+
+#include <ATen/OpMathType.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "layers/linear/autocast.h"
+#include "memory/pooled_tensor.h"
+#include "parallel/groups/call_signature.h"
+
+namespace shardwise::detail {
+namespace {
+
+using at::Tensor;
+using torch::autograd::variable_list;
+
+/// A piece has about this many logits, but not fewer rows than a product needs to be quick.
+constexpr int64_t kPieceLogits = 1 << 22;
+constexpr int64_t kLeastPieceRows = 256;
+
+struct HeadLoss : torch::CustomClassHolder {
+  HeadLoss(Tensor target, Partition classes, const Group& group, LossOptions options,
+           std::array<bool, 3> needed)
+      : target(std::move(target)),
+        classes(std::move(classes)),
+        group(group),
+        options(std::move(options)),
+        needed(needed) {}
+
+  /// Each row's loss. With `upstream`, one number a row, it also fills `gradients`.
+  Tensor run(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& upstream) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const auto wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
+    const int64_t rows = x.size(0);
+    const int64_t widest = *std::max_element(classes.sizes().begin(), classes.sizes().end());
+    const int64_t most = std::max(kLeastPieceRows, kPieceLogits / widest);
+    const int64_t pieces = std::max<int64_t>(1, (rows + most - 1) / most);
+    const Tensor losses = at::empty({rows}, wide);
+    if (upstream.defined()) {
+      gradients = {needed[0] ? at::empty_like(x) : Tensor(),
+                   needed[1] ? at::empty(weight.sizes(), wide) : Tensor(),
+                   needed[2] ? at::zeros(bias.sizes(), wide) : Tensor()};
+    }
+
+    for (int64_t piece = 0; piece < pieces; ++piece) {
+      const auto part = [&](const Tensor& all) {
+        return all.slice(0, rows * piece / pieces, rows * (piece + 1) / pieces);
+      };
+      Tensor products = new_like(x, {weight.size(0), part(x).size(0)});  // [classes, rows]
+      at::mm_out(products, weight, part(x).t());
+      if (bias.defined()) products.add_(bias.unsqueeze(1));
+      const Tensor logits = products.to(wide).t();
+      const RowLosses found =
+          row_losses(logits, part(target), classes, group, options, /*overwrite=*/true);
+      part(losses).copy_(found.losses);
+      if (!upstream.defined()) continue;
+
+      into_gradient(logits, found.rescale, part(upstream), part(target), classes, group.rank(),
+                    options);
+      const bool is_narrow = logits.dtype() != x.dtype();
+      if (is_narrow) products.copy_(logits.t());
+      if (needed[0]) part(gradients[0]).addmm_(products.t(), weight, /*beta=*/0);
+      if (needed[2]) gradients[2].add_(logits.sum(0));
+      if (!needed[1]) continue;
+      if (!is_narrow) {
+        gradients[1].addmm_(products, part(x), /*beta=*/piece == 0 ? 0 : 1);
+      } else {
+        (piece == 0 ? gradients[1].zero_() : gradients[1]).add_(products.mm(part(x)));
+      }
+    }
+    return losses;
+  }
+
+  /// For higher derivatives: the plain, differentiable way, with all logits at once.
+  variable_list differentiate(variable_list inputs, const Tensor& upstream) const {
+    // Views, so that the search stops here and does not reach a tied weight through the input too.
+    for (Tensor& input : inputs) {
+      if (input.defined()) input = input.view_as(input);
+    }
+    const Tensor logits = at::linear(inputs[0], inputs[1], inputs[2]).to(upstream.dtype());
+    variable_list wanted;
+    for (size_t i = 0; i < needed.size(); ++i) {
+      if (needed[i]) wanted.push_back(inputs[i]);
+    }
+    const auto found =
+        torch::autograd::grad({row_losses(logits, target, classes, group, options).losses}, wanted,
+                              {upstream}, true, true);
+    variable_list results(needed.size());
+    for (size_t i = 0, next = 0; i < needed.size(); ++i) {
+      if (needed[i]) results[i] = found[next++];
+    }
+    return results;
+  }
+
+  Tensor target;
+  Partition classes;
+  Group group;
+  LossOptions options;
+  std::array<bool, 3> needed;  // the gradients of the input, the weight and the bias
+  variable_list gradients;
+  std::string caller = Caller::current();
+};
+
+struct LinearLoss : torch::autograd::Function<LinearLoss> {
+  static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x,
+                        const Tensor& weight, const std::optional<Tensor>& given_bias,
+                        const c10::intrusive_ptr<HeadLoss>& head) {
+    const Tensor bias = given_bias.value_or(Tensor());
+    context->save_for_backward({x, weight, bias, head->target});
+    context->saved_data["head"] = c10::IValue::make_capsule(head);
+    // Float16 needs the loss's scale, which only backward knows, or small gradients would vanish.
+    const bool at_once = !keeps_rows(head->options) && x.scalar_type() != at::kHalf &&
+                         head->needed != std::array{false, false, false};
+    const auto wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
+    const Tensor losses =
+        head->run(x, weight, bias, at_once ? at::ones({x.size(0)}, wide) : Tensor());
+    return keeps_rows(head->options) ? losses : losses.sum();
+  }
+
+  static variable_list backward(torch::autograd::AutogradContext* context,
+                                const variable_list& upstream) {
+    const auto head =
+        c10::static_intrusive_pointer_cast<HeadLoss>(context->saved_data["head"].toCapsule());
+    const Caller forward(head->caller);
+    const Caller backward("backward");
+    const variable_list saved = context->get_saved_variables();
+    const Tensor each_row = upstream[0].expand(head->target.sizes());
+    variable_list results = std::exchange(head->gradients, {});
+    if (c10::GradMode::is_enabled()) {
+      results = head->differentiate(saved, each_row);
+    } else if (results.empty()) {
+      head->run(saved[0], saved[1], saved[2], each_row);
+      results = std::exchange(head->gradients, {});
+    } else {
+      // A mean over no targets has an infinite upstream gradient, and gradients of zero.
+      const Tensor scale =
+          upstream[0].masked_fill(head->target.eq(head->options.ignore_index()).all(), 0);
+      for (const Tensor& gradient : results) {
+        if (gradient.defined()) gradient.mul_(scale);
+      }
+    }
+    results.emplace_back();
+    return results;
+  }
+};
+
+}  // namespace
+
+Tensor linear_loss(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                   const Tensor& target, const Partition& classes, const Group& group,
+                   const LossOptions& options) {
+  const auto needs = [](const Tensor& x) {
+    return c10::GradMode::is_enabled() && x.defined() && x.requires_grad();
+  };
+  const auto head =
+      c10::make_intrusive<HeadLoss>(target.reshape({-1}), classes, group, options,
+                                    std::array{needs(input), needs(weight), needs(bias)});
+  const Tensor loss =
+      LinearLoss::apply(autocast(input.reshape({target.numel(), input.size(-1)})), autocast(weight),
+                        bias.defined() ? std::optional(autocast(bias)) : std::nullopt, head);
+  if (keeps_rows(options)) return loss.view(target.sizes());
+  return takes_mean(options) ? loss / total_weight(target, loss, options) : loss;
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,83 @@
+#include "shardwise/layers/model_state.h"
+
+#include <ATen/Context.h>
+#include <ATen/Functions.h>
+
+#include <unordered_set>
+
+#include "layers/labels.h"
+#include "layers/model/model_tensors.h"
+#include "parallel/collectives/rng_state.h"
+#include "parallel/groups/call_signature.h"
+#include "parallel/sharding/split.h"
+#include "shardwise/parallel/collectives.h"
+
+namespace shardwise {
+namespace {
+
+using NamedTensors = torch::OrderedDict<std::string, at::Tensor>;
+
+/// Whether any rank that holds a part of the tensor says yes.
+bool any_part(bool mine, const Placement& placement) {
+  const at::Tensor answer = at::scalar_tensor(mine, at::kBool);
+  for (const Split& split : placement) all_reduce_(answer, split.group, ReduceOp::Max);
+  return answer.item<bool>();
+}
+
+}  // namespace
+
+std::vector<at::Tensor> parameters(ModuleRef model) {
+  std::vector<at::Tensor> tensors = model.get().parameters();
+  std::unordered_set<const c10::TensorImpl*> seen;
+  std::erase_if(tensors, [&](const at::Tensor& one) {
+    return !seen.insert(one.unsafeGetTensorImpl()).second;
+  });
+  return tensors;
+}
+
+void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
+  const detail::Caller caller("sync_parameters");
+  const auto tensors = detail::model_tensors(model);
+  detail::check_same_model(tensors, groups);
+  detail::label_with_paths(model, groups);
+  // Axis by axis, each rank ends with the values of the rank that is first on all of them.
+  for (const Group& axis : groups.axes()) {
+    for (const auto& entry : tensors) {
+      if (detail::is_split_over(entry.placement, axis)) continue;
+      const detail::Caller name(entry.name());
+      broadcast_(entry.tensor, 0, axis);
+    }
+    if (axis.name() == "data") continue;  // copies of the model draw their own noise
+    const detail::RandomState random({groups.device()});
+    random.broadcast(axis);
+    random.restore();
+  }
+}
+
+NamedTensors full_state(ModuleRef model, const ProcessGroupManager&) {
+  const detail::Caller caller("full_state");
+  NamedTensors state;
+  for (const auto& entry : detail::model_tensors(model)) {
+    const detail::Caller name(entry.name());
+    const at::Tensor whole = whole_tensor(entry.tensor, entry.placement);
+    for (const auto& alias : entry.names) state.insert(alias, whole);
+  }
+  return state;
+}
+
+NamedTensors full_gradients(ModuleRef model, const ProcessGroupManager&) {
+  const detail::Caller caller("full_gradients");
+  NamedTensors gradients;
+  for (const auto& entry : detail::model_parameters(model)) {
+    const detail::Caller name(entry.name());
+    const at::Tensor& gradient = entry.tensor.grad();
+    if (!any_part(gradient.defined(), entry.placement)) continue;
+    const at::Tensor local =
+        gradient.defined() ? gradient.to_dense() : at::zeros_like(entry.tensor);
+    const at::Tensor whole = whole_tensor(local, entry.placement);
+    for (const auto& alias : entry.names) gradients.insert(alias, whole);
+  }
+  return gradients;
+}
+
+}  // namespace shardwise

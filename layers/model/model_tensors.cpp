@@ -1,0 +1,151 @@
+#include "layers/model/model_tensors.h"
+
+#include <unordered_map>
+
+#include "layers/model/module_walk.h"
+#include "parallel/groups/communicator.h"
+#include "parallel/sharding/split.h"
+#include "shardwise/layers/embedding.h"
+#include "shardwise/parallel/collectives.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+using Declared = std::multimap<std::string, Placement>;
+
+Declared declared_placements(const torch::nn::Module& model) {
+  Declared declared;
+  const auto add = [&](const std::string& path, const torch::nn::Module& module) {
+    const auto* sharded = dynamic_cast<const Sharded*>(&module);
+    if (sharded == nullptr) return;
+    const std::string prefix = path.empty() ? "" : path + ".";
+    for (auto& [name, placement] : sharded->placements()) {
+      declared.emplace(prefix + name, std::move(placement));
+    }
+  };
+  add("", model);
+  for_each_descendant(model, add);
+  return declared;
+}
+
+bool same_placement(const Placement& one, const Placement& other) {
+  return std::equal(one.begin(), one.end(), other.begin(), other.end(),
+                    [](const Split& a, const Split& b) {
+                      return a.dim == b.dim && a.partition == b.partition &&
+                             a.group.ranks() == b.group.ranks() && a.segments == b.segments;
+                    });
+}
+
+/// Moves what `declared` says of any of the tensor's names into its placement.
+void take_placement(ModelTensor& entry, Declared& declared) {
+  const std::string* source = nullptr;
+  for (const std::string& name : entry.names) {
+    while (auto node = declared.extract(name)) {
+      Placement placement =
+          checked_placement(node.mapped(), entry.tensor.sizes(), "`" + name + "`");
+      std::erase_if(placement, [](const Split& split) { return split.group.size() == 1; });
+      if (source != nullptr && !same_placement(placement, entry.placement)) {
+        throw ConfigError(concat("one tensor is placed in two ways: `", *source, "` says ",
+                                 describe(entry.placement), ", and `", name, "` says ",
+                                 describe(placement), "; make them agree"));
+      }
+      entry.placement = std::move(placement);
+      source = &name;
+    }
+  }
+}
+
+std::string outline(const ModelTensor& entry) {
+  return concat("`", entry.name(), "` ", c10::getDtypeNames(entry.tensor.scalar_type()).first, " [",
+                join(whole_shape(entry.tensor.sizes(), entry.placement)), "]");
+}
+
+}  // namespace
+
+std::vector<ModelTensor> model_tensors(ModuleRef model) {
+  std::vector<ModelTensor> tensors;
+  std::unordered_map<const c10::TensorImpl*, size_t> seen;
+  const auto add = [&](const torch::OrderedDict<std::string, at::Tensor>& named,
+                       bool is_parameter) {
+    for (const auto& item : named) {
+      const auto [place, is_new] = seen.emplace(item->unsafeGetTensorImpl(), tensors.size());
+      if (is_new) tensors.push_back({{}, item.value(), {}, is_parameter});
+      tensors[place->second].names.push_back(item.key());
+    }
+  };
+  add(model.get().named_parameters(), true);
+  add(model.get().named_buffers(), false);
+
+  Declared declared = declared_placements(model.get());
+  for (ModelTensor& entry : tensors) take_placement(entry, declared);
+  if (!declared.empty()) {
+    throw ConfigError(concat("placements() names `", declared.begin()->first,
+                             "`, which is no parameter or buffer; use the name it was registered "
+                             "under, relative to the module"));
+  }
+  return tensors;
+}
+
+std::vector<ModelTensor> model_parameters(ModuleRef model) {
+  auto tensors = model_tensors(model);
+  std::erase_if(tensors, [](const ModelTensor& entry) { return !entry.is_parameter; });
+  return tensors;
+}
+
+void refuse_id_dependent_options(const torch::nn::Module& module, const Group& group) {
+  const auto* table = dynamic_cast<const EmbeddingImpl*>(&module);
+  if (table != nullptr && group.size() > 1 &&
+      (table->options.max_norm() || table->options.scale_grad_by_freq())) {
+    throw ConfigError(concat("Embedding: `",
+                             table->options.max_norm() ? "max_norm" : "scale_grad_by_freq",
+                             "` is not supported when the ids differ across '", group.name(),
+                             "', since the result would depend on the layout; leave it out"));
+  }
+  for (const auto& child : module.children()) refuse_id_dependent_options(*child, group);
+}
+
+void check_same_model(const std::vector<ModelTensor>& tensors, const Group& group) {
+  std::vector<std::string> outlines;
+  outlines.reserve(tensors.size());
+  for (const ModelTensor& entry : tensors) outlines.push_back(outline(entry));
+  const auto compare = [&](const std::string& contents) {
+    group.channel().run("compare", 0, [&](Exchange& exchange) {
+      exchange.call.contents = contents;
+      exchange.host().meet(exchange.call.digest());
+    });
+  };
+  try {
+    compare(join(outlines));
+  } catch (const MismatchError&) {
+    // All ranks get here. One by one, they stop together at the first tensor that differs.
+    for (const std::string& one : outlines) compare(one);
+    compare("no more tensors");
+    throw;
+  }
+}
+
+void check_same_model(const std::vector<ModelTensor>& tensors, const ProcessGroupManager& groups) {
+  std::string difference;
+  for (const Group& axis : groups.axes()) {
+    try {
+      check_same_model(tensors, axis);
+    } catch (const MismatchError& error) {
+      if (difference.empty()) difference = error.what();
+    }
+  }
+  difference = first_finding(difference, groups);
+  if (!difference.empty()) throw MismatchError(difference);
+}
+
+std::string first_finding(std::string finding, const ProcessGroupManager& groups) {
+  for (const Group& axis : groups.axes()) {
+    for (const c10::IValue& other : all_gather_object(finding, axis)) {
+      finding = other.toStringRef();
+      if (!finding.empty()) break;
+    }
+  }
+  return finding;
+}
+
+}  // namespace shardwise::detail

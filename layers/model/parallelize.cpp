@@ -1,0 +1,177 @@
+#include "shardwise/layers/parallelize.h"
+
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/linear.h>
+
+#include "config/validation.h"
+#include "layers/gradient_sum.h"
+#include "layers/model/model_tensors.h"
+#include "layers/model/module_walk.h"
+#include "parallel/sharding/split.h"
+#include "shardwise/layers/embedding.h"
+#include "shardwise/layers/linear.h"
+#include "util/dotted_path.h"
+#include "util/text.h"
+
+namespace shardwise {
+namespace {
+
+using detail::concat;
+using Module = torch::nn::Module;
+
+/// One layer's checked share of the plan.
+struct Change {
+  std::string path;
+  Module* module;
+  const PlanEntry* entry;
+  Split weight;
+  std::function<void()> apply;
+
+  std::string parent() const { return path.substr(0, path.rfind('.') + 1); }
+};
+
+std::string why_not(const Module& module) {
+  const bool linear = dynamic_cast<const torch::nn::LinearImpl*>(&module) != nullptr;
+  if (!linear && dynamic_cast<const torch::nn::EmbeddingImpl*>(&module) == nullptr) {
+    return "it is a " + module.name() + "; a plan splits only sw::Linear and sw::Embedding";
+  }
+  const std::string kind = linear ? "Linear" : "Embedding";
+  return concat("a stock torch::nn::", kind, " cannot be split; declare it as sw::", kind);
+}
+
+template <typename Options>
+Change linear_change(Change change, LinearImpl& linear, const Options& options,
+                     const Group& group) {
+  change.weight = detail::LinearForm(options, group).split;
+  change.apply = [&linear, options, group] { linear.split(options, group); };
+  return change;
+}
+
+/// Throws `ConfigError` if `entry` does not suit the module.
+Change prepare(const std::string& path, Module& module, const PlanEntry& entry,
+               const Group& group) {
+  auto* table = dynamic_cast<EmbeddingImpl*>(&module);
+  auto* linear = dynamic_cast<LinearImpl*>(&module);
+  if (table == nullptr && linear == nullptr) throw ConfigError(why_not(module));
+  if ((table != nullptr ? table->group() : linear->group()).size() > 1) {
+    throw ConfigError("it is already split");
+  }
+  if ((table != nullptr) != (entry.style == "vocab")) {
+    throw ConfigError("an embedding takes the style vocab, and a linear layer column or row");
+  }
+  const bool has_bias = linear != nullptr && linear->bias.defined();
+  if (entry.bias.value_or(has_bias) != has_bias)
+    throw ConfigError("a plan cannot add or drop a bias; leave `bias` out, or build the layer so");
+  detail::check_not_summed_over(table != nullptr ? table->weight : linear->weight, group);
+  Change change{path, &module, &entry, {0, Partition::even(0, 1), group}, {}};
+  if (table != nullptr) {
+    change.weight.partition = Partition::even(table->options.num_embeddings(), group.size());
+    change.apply = [table, group, &entry] { table->split(group, entry.sequence_dim); };
+    return change;
+  }
+  const auto common = [&](auto options) {
+    return options.bias(linear->bias.defined())
+        .pieces(entry.pieces)
+        .sequence_dim(entry.sequence_dim);
+  };
+  const int64_t in = linear->options.in_features();
+  const int64_t out = linear->options.out_features();
+  if (entry.style == "row") {
+    auto options = common(RowParallelLinearOptions(in, out));
+    return linear_change(change, *linear,
+                         options.input_is_parallel(entry.input_is_parallel.value_or(true)), group);
+  }
+  auto options = common(ColumnParallelLinearOptions(in, out));
+  options.segments(entry.segments).gather_output(entry.gather_output.value_or(false));
+  return linear_change(change, *linear, options, group);
+}
+
+/// Every name of a weight must end up with the same split.
+void check_ties(ModuleRef model, const std::vector<Change>& changes,
+                std::vector<std::string>& problems) {
+  std::map<std::string, std::string> planned;
+  for (const Change& change : changes)
+    planned[change.path + ".weight"] = detail::describe({change.weight});
+  const auto fate = [&](const std::string& name) {
+    return planned.contains(name) ? planned[name] : "left whole";
+  };
+  for (const auto& tensor : detail::model_parameters(model)) {
+    for (const std::string& name : tensor.names) {
+      if (fate(name) == fate(tensor.name())) continue;
+      problems.push_back(concat("`", tensor.name(), "` (", fate(tensor.name()), ") and `", name,
+                                "` (", fate(name),
+                                ") are tied; split both alike, as vocab and column do"));
+    }
+  }
+}
+
+/// A fused weight that is split as one block passes every shape check, and gives noise.
+void warn_of_fused_columns(const std::vector<Change>& changes) {
+  const PlanEntry* warned = nullptr;
+  for (const Change& column : changes) {
+    const PlanEntry& entry = *column.entry;
+    if (entry.style != "column" || !entry.segments.empty() || entry.gather_output.value_or(false))
+      continue;
+    const int64_t width = column.weight.partition.total();
+    const Change* suspect = nullptr;
+    bool paired = false;
+    for (const Change& row : changes) {
+      if (row.entry->style != "row" || row.parent() != column.parent()) continue;
+      paired |= row.weight.partition.total() == width;
+      if (width % row.weight.partition.total() == 0) suspect = &row;
+    }
+    if (paired || suspect == nullptr || std::exchange(warned, &entry) == &entry) continue;
+    TORCH_WARN("parallelize: `", column.path, "` is ", width / suspect->weight.partition.total(),
+               " times as wide as the input of `", suspect->path,
+               "`. If its weight is fused (q/k/v, ",
+               "gate/up), give it `segments`, or each rank gets the wrong rows.");
+  }
+}
+
+}  // namespace
+
+void parallelize(ModuleRef model, const Plan& plan, const ProcessGroupManager& groups) {
+  Layout layout = groups.layout();
+  layout.plan = plan;
+  detail::validate(layout);
+  std::vector<std::pair<std::string, Module*>> modules;
+  detail::for_each_descendant(model.get(), [&](const std::string& path, Module& module) {
+    modules.emplace_back(path, &module);
+  });
+
+  std::vector<Change> changes;  // one for each path; a module may have several
+  std::map<const Module*, const PlanEntry*> entry_of;
+  std::vector<std::string> problems;
+  for (const PlanEntry& entry : plan) {
+    bool matched = false;
+    for (const auto& [path, module] : modules) {
+      if (!detail::match_path(entry.pattern, path)) continue;
+      matched = true;
+      try {
+        const PlanEntry* first = entry_of.emplace(module, &entry).first->second;
+        if (first != &entry) throw ConfigError("`" + first->pattern + "` matches it too; keep one");
+        changes.push_back(prepare(path, *module, entry, groups.group(entry.group)));
+      } catch (const ConfigError& error) {
+        problems.push_back(
+            concat("`", entry.pattern, "` matches `", path, "`, but ", error.what()));
+        break;  // its other matches are most likely the same
+      }
+    }
+    if (!matched) {
+      problems.push_back("`" + entry.pattern +
+                         "` matches no module; sw::summary lists the names, and * is one element");
+    }
+  }
+  if (problems.empty()) check_ties(model, changes, problems);
+  if (!problems.empty()) {
+    throw ConfigError("parallelize: the plan does not fit the model.\n  " +
+                      detail::join(problems, "\n  "));
+  }
+
+  warn_of_fused_columns(changes);
+  for (const Change& change : changes) {
+    if (entry_of.erase(change.module) > 0) change.apply();
+  }
+}
+
+}  // namespace shardwise

@@ -1,0 +1,111 @@
+#include "shardwise/layers/sync_batch_norm.h"
+
+#include <ATen/OpMathType.h>
+
+#include "layers/gradient_sum.h"
+#include "layers/labels.h"
+#include "parallel/collectives/arguments.h"
+#include "parallel/groups/communicator.h"
+#include "shardwise/parallel/collectives.h"
+#include "shardwise/parallel/primitives.h"
+
+namespace shardwise {
+
+SyncBatchNormImpl::SyncBatchNormImpl(const torch::nn::BatchNormOptions& options, const Group& group)
+    : NormImplBase(options), group_(group) {
+  label() = {detail::concat("SyncBatchNorm(", options.num_features(), ")"), group};
+  share_parameters();
+}
+
+void SyncBatchNormImpl::reset() {
+  NormImplBase::reset();
+  share_parameters();
+}
+
+// The gradient rule wants a sum over the group's model axes and a mean over data. A sum over the
+// whole group, divided by its copies of the model, is both; averaging again changes nothing.
+void SyncBatchNormImpl::share_parameters() {
+  const int copies = group_.channel().copies();
+  if (!options.affine() || copies == group_.size()) return;
+  detail::sum_gradients_over(weight, group_, "SyncBatchNorm", "weight", copies);
+  detail::sum_gradients_over(bias, group_, "SyncBatchNorm", "bias", copies);
+}
+
+void SyncBatchNormImpl::pretty_print(std::ostream& stream) const {
+  stream << std::boolalpha << "shardwise::SyncBatchNorm(" << options.num_features()
+         << ", eps=" << options.eps()
+         << ", momentum=" << (options.momentum() ? detail::concat(*options.momentum()) : "None")
+         << ", affine=" << options.affine()
+         << ", track_running_stats=" << options.track_running_stats() << ", group=" << group_.name()
+         << ")";
+}
+
+void SyncBatchNormImpl::_check_input_dim(const at::Tensor& input) {
+  if (input.defined() && input.dim() >= 2 && input.size(1) == options.num_features()) return;
+  group_.channel().refuse(
+      "forward",
+      detail::concat("the input must have the shape [N, ", options.num_features(), ", ...], not ",
+                     input.defined() ? input.sizes() : at::IntArrayRef()));
+}
+
+double SyncBatchNormImpl::next_momentum() {
+  num_batches_tracked.add_(1);
+  return options.momentum() ? *options.momentum() : 1 / num_batches_tracked.item<double>();
+}
+
+at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
+  const detail::LayerScope scope(label(), group_, input);
+  _check_input_dim(input);
+  const bool tracks = options.track_running_stats();
+  const bool from_batch = is_training() || !tracks;
+  // One rank takes the stock kernel, unless its batch is too small and must be refused.
+  const bool alone = group_.size() == 1 && input.numel() > input.size(1);
+  if (from_batch && !alone) return normalize_across_ranks(input);
+  return at::batch_norm(input, weight, bias, running_mean, running_var, from_batch,
+                        from_batch && tracks ? next_momentum() : 0, options.eps(),
+                        at::globalContext().userEnabledCuDNN());
+}
+
+// Ranks exchange means and centred squares, not raw squares, which would cancel when the mean is
+// large beside the spread.
+at::Tensor SyncBatchNormImpl::normalize_across_ranks(const at::Tensor& input) {
+  const int64_t channels = input.size(1);
+  const int64_t count = input.numel() / channels;
+  const at::Tensor counts = all_gather(at::full({1, 1}, count, at::kDouble), 0, group_,
+                                       Partition::even(group_.size(), group_.size()));
+  const auto total = counts.sum().item<double>();
+  if (total < 2) {
+    throw Error(group_.channel().locate("forward", detail::Caller::current()) +
+                ": batch statistics need more than one value for each channel; use a larger batch");
+  }
+
+  std::vector<int64_t> others = {0};
+  for (int64_t dim = 2; dim < input.dim(); ++dim) others.push_back(dim);
+  std::vector<int64_t> per_channel(input.dim(), 1);
+  per_channel[1] = channels;
+  const at::Tensor x = input.to(at::toOpMathType(input.scalar_type()));
+  const at::Tensor local_mean = x.sum(others) / std::max<int64_t>(count, 1);
+  const at::Tensor local_squares = (x - local_mean.view(per_channel)).square().sum(others);
+
+  const auto moments =  // two of [ranks, channels]
+      all_gather_with_grad(at::stack({local_mean, local_squares}).unsqueeze(0), 0, group_,
+                           Partition::even(group_.size(), group_.size()))
+          .unbind(1);
+  const at::Tensor shares = (counts / total).to(x.options(), /*non_blocking=*/true);
+  const at::Tensor mean = (moments[0] * shares).sum(0);
+  const at::Tensor variance = (moments[1] / total + (moments[0] - mean).square() * shares).sum(0);
+
+  if (is_training() && options.track_running_stats()) {
+    const torch::NoGradGuard no_grad;
+    const double momentum = next_momentum();
+    running_mean.mul_(1 - momentum).add_(mean, momentum);
+    running_var.mul_(1 - momentum).add_(variance, momentum * total / (total - 1));
+  }
+  at::Tensor scale = (variance + options.eps()).rsqrt();
+  if (options.affine()) scale = scale * weight;
+  at::Tensor y = (x - mean.view(per_channel)) * scale.view(per_channel);
+  if (options.affine()) y = y + bias.view(per_channel);
+  return y.to(input.scalar_type());
+}
+
+}  // namespace shardwise

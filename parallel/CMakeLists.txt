@@ -1,0 +1,23 @@
+target_sources(shardwise_core PRIVATE groups/call_queue.cpp)
+
+target_sources(shardwise PRIVATE
+  collectives/arguments.cpp
+  collectives/collectives.cpp
+  collectives/operations.cpp
+  collectives/partition.cpp
+  collectives/primitives.cpp
+  collectives/rng_state.cpp
+  collectives/sparse_sum.cpp
+  collectives/value_collectives.cpp
+  collectives/wire_format.cpp
+  groups/call_signature.cpp
+  groups/communicator.cpp
+  groups/communicator_factory.cpp
+  groups/group.cpp
+  groups/process_group_manager.cpp
+  groups/work.cpp
+  losses/losses.cpp
+  losses/row_losses.cpp
+  losses/vocabulary.cpp
+  sharding/placement.cpp
+  sharding/split.cpp)

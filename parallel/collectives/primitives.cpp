@@ -1,0 +1,188 @@
+#include "shardwise/parallel/primitives.h"
+
+#include <ATen/Functions.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <array>
+
+#include "parallel/collectives/arguments.h"
+#include "parallel/collectives/operations.h"
+#include "shardwise/parallel/collectives.h"
+
+namespace shardwise {
+namespace detail {
+namespace {
+
+using at::Tensor;
+
+enum class Kind { Copy, Reduce, Split, Gather, AllGather, ReduceScatter, AllReduce, AllToAll };
+
+struct Rule {
+  std::string_view name;
+  Kind backward;
+};
+
+const Rule& rule_of(Kind kind) {
+  static constexpr std::array<Rule, 8> kRules = {{
+      {"copy_to", Kind::Reduce},
+      {"reduce_from", Kind::Copy},
+      {"split_to", Kind::Gather},
+      {"gather_from", Kind::Split},
+      {"all_gather_with_grad", Kind::ReduceScatter},
+      {"reduce_scatter_with_grad", Kind::AllGather},
+      {"all_reduce_with_grad", Kind::AllReduce},
+      {"all_to_all_with_grad", Kind::AllToAll},
+  }};
+  return kRules.at(static_cast<size_t>(kind));
+}
+
+/// One primitive with all its lengths known, so that its backward need ask for none.
+struct Step : torch::CustomClassHolder {
+  Step(Kind kind, const Group& group, int64_t dim, OptionalPartition partition,
+       std::optional<Resplit> resplit = {})
+      : kind(kind),
+        group(group),
+        dim(dim),
+        partition(std::move(partition)),
+        resplit(std::move(resplit)),
+        caller(Caller::current()) {}
+
+  Kind kind;
+  Group group;
+  int64_t dim;
+  OptionalPartition partition;
+  std::optional<Resplit> resplit;
+  std::string caller;  // of the forward pass, which backward has left
+
+  Tensor run(const Tensor& x) const {
+    switch (kind) {
+      case Kind::Copy:
+        return x;
+      case Kind::Reduce:
+      case Kind::AllReduce:
+        return shardwise::all_reduce(x, group);
+      case Kind::Split: {
+        const Tensor part =
+            x.narrow(dim, partition->offset(group.rank()), partition->size(group.rank()));
+        return at::empty(part.sizes(), x.options().memory_format(format_of(x))).copy_(part);
+      }
+      case Kind::Gather:
+      case Kind::AllGather:
+        return shardwise::all_gather(x, dim, group, partition);
+      case Kind::ReduceScatter:
+        return shardwise::reduce_scatter(x, dim, group, partition);
+      case Kind::AllToAll:
+        break;
+    }
+    return group.channel().run("all_to_all", value_bytes(x), [&](Exchange& exchange) {
+      return all_to_all(exchange, x, *resplit);
+    });
+  }
+};
+
+Tensor apply(const c10::intrusive_ptr<Step>& step, const Tensor& x);
+
+struct Primitive : torch::autograd::Function<Primitive> {
+  static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x,
+                        const c10::intrusive_ptr<Step>& step) {
+    context->saved_data["step"] = c10::IValue::make_capsule(step);
+    return step->run(x);
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    const auto step =
+        c10::static_intrusive_pointer_cast<Step>(context->saved_data["step"].toCapsule());
+    const Caller forward(step->caller);
+    const Caller backward("backward");
+    std::optional<Resplit> resplit;
+    if (step->resplit) resplit = step->resplit->reversed();
+    return {detail::apply(c10::make_intrusive<Step>(rule_of(step->kind).backward, step->group,
+                                                    step->dim, step->partition, std::move(resplit)),
+                          gradients[0]),
+            Tensor()};
+  }
+};
+
+Tensor apply(const c10::intrusive_ptr<Step>& step, const Tensor& x) {
+  if (step->group.size() == 1) return x;
+  if (!x.requires_grad() || !c10::GradMode::is_enabled()) return step->run(x);
+  return Primitive::apply(x, step);
+}
+
+/// Checks the arguments of a primitive, and runs it.
+Tensor begin(Kind kind, const Tensor& x, const Group& group, std::optional<int64_t> dim = {},
+             const OptionalPartition& given = {}) {
+  const Caller caller(rule_of(kind).name);
+  // Only backward communicates, where nothing else would tell two parameters of one shape apart.
+  const Caller parameter(kind == Kind::Copy && x.defined() ? std::string_view(x.name()) : "");
+  const bool joins = kind == Kind::Gather || kind == Kind::AllGather;
+  OptionalPartition partition = given;
+  try {
+    check_tensor(x);
+    if (dim) {
+      dim = wrap_dim(*dim, x.sizes());
+      if (!joins) partition = partition_to_split(given, x.size(*dim), group.size());
+      if (joins && given) check_partition_to_join(*given, x.size(*dim), group.rank(), group.size());
+    }
+  } catch (const Refusal& refusal) {
+    if (kind == Kind::Copy || kind == Kind::Split) {  // no rank waits in these
+      throw Error(group.channel().locate(rule_of(kind).name, {}) + ": " + refusal.what());
+    }
+    group.channel().refuse(rule_of(kind).name, refusal.what());
+  }
+  if (group.size() == 1) return x;
+  if (joins && !partition) partition = Partition::of(x, *dim, group);
+  return apply(c10::make_intrusive<Step>(kind, group, dim.value_or(0), std::move(partition)), x);
+}
+
+}  // namespace
+}  // namespace detail
+
+using detail::Kind;
+
+at::Tensor copy_to(const at::Tensor& x, const Group& group) {
+  return detail::begin(Kind::Copy, x, group);
+}
+
+at::Tensor reduce_from(const at::Tensor& x, const Group& group) {
+  return detail::begin(Kind::Reduce, x, group);
+}
+
+at::Tensor split_to(const at::Tensor& x, int64_t dim, const Group& group,
+                    const OptionalPartition& partition) {
+  return detail::begin(Kind::Split, x, group, dim, partition);
+}
+
+at::Tensor gather_from(const at::Tensor& x, int64_t dim, const Group& group,
+                       const OptionalPartition& partition) {
+  return detail::begin(Kind::Gather, x, group, dim, partition);
+}
+
+at::Tensor all_gather_with_grad(const at::Tensor& x, int64_t dim, const Group& group,
+                                const OptionalPartition& partition) {
+  return detail::begin(Kind::AllGather, x, group, dim, partition);
+}
+
+at::Tensor reduce_scatter_with_grad(const at::Tensor& x, int64_t dim, const Group& group,
+                                    const OptionalPartition& partition) {
+  return detail::begin(Kind::ReduceScatter, x, group, dim, partition);
+}
+
+at::Tensor all_reduce_with_grad(const at::Tensor& x, const Group& group) {
+  return detail::begin(Kind::AllReduce, x, group);
+}
+
+at::Tensor all_to_all_with_grad(const at::Tensor& x, int64_t split_dim, int64_t join_dim,
+                                const Group& group, const OptionalPartition& split,
+                                const OptionalPartition& joined) {
+  const detail::Caller caller(detail::rule_of(Kind::AllToAll).name);
+  auto plan = group.channel().run("all_to_all", 0, [&](detail::Exchange& exchange) {
+    return detail::plan_resplit(exchange, x, split_dim, join_dim, split, joined);
+  });
+  return detail::apply(
+      c10::make_intrusive<detail::Step>(Kind::AllToAll, group, 0, std::nullopt, std::move(plan)),
+      x);
+}
+
+}  // namespace shardwise

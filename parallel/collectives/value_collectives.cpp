@@ -1,0 +1,73 @@
+// Collectives on values that are not one tensor.
+
+#include <ATen/Functions.h>
+#include <torch/csrc/jit/serialization/pickle.h>
+
+#include "parallel/collectives/arguments.h"
+#include "parallel/collectives/operations.h"
+#include "shardwise/parallel/collectives.h"
+
+namespace shardwise {
+namespace {
+
+std::vector<char> pickle(const c10::IValue& value, const Group& group) {
+  try {
+    return torch::jit::pickle_save(value);
+  } catch (const std::exception& error) {
+    group.channel().refuse("all_gather_object",
+                           "the value cannot be pickled (" + detail::first_line(error) +
+                               "); pass numbers, strings, tensors, or lists and dicts of them");
+  }
+}
+
+}  // namespace
+
+std::vector<c10::IValue> all_gather_object(const c10::IValue& value, const Group& group) {
+  std::vector<char> pickled = pickle(value, group);
+  const auto parts = group.channel().run(
+      "all_gather_object", std::ssize(pickled), [&](detail::Exchange& exchange) {
+        return detail::all_gather_list(
+            exchange, at::from_blob(pickled.data(), {std::ssize(pickled)}, at::kByte).clone());
+      });
+  std::vector<c10::IValue> values;
+  for (const at::Tensor& part : parts) {
+    const auto* bytes = static_cast<const char*>(part.data_ptr());
+    values.push_back(torch::jit::pickle_load(std::vector<char>(bytes, bytes + part.numel())));
+  }
+  return values;
+}
+
+std::map<std::string, at::Tensor> reduce_dict(const std::map<std::string, at::Tensor>& values,
+                                              const Group& group) {
+  int64_t bytes = 0;
+  for (const auto& entry : values) bytes += detail::value_bytes(entry.second);
+  return group.channel().run("reduce_dict", bytes, [&](detail::Exchange& exchange) {
+    // One GPU entry takes the message to the GPU, so that the host never waits for it.
+    at::Device device = at::kCPU;
+    std::vector<std::string> entries;
+    for (const auto& [key, value] : values) {
+      detail::check_tensor(value);
+      detail::require(!value.is_complex(), "`", key, "` is complex; pass view_as_real() of it");
+      if (!value.is_cpu()) device = value.device();
+      entries.push_back(detail::concat(key, " ", value.sizes()));
+    }
+    exchange.call.contents = "{" + detail::join(entries) + "}";
+
+    const auto options = at::dtype(at::kDouble).device(device);
+    std::vector<at::Tensor> flat = {at::empty({0}, options)};
+    for (const auto& entry : values) flat.push_back(entry.second.to(options).reshape(-1));
+    const at::Tensor all = detail::all_reduce_(exchange, at::cat(flat), ReduceOp::Mean);
+
+    std::map<std::string, at::Tensor> means;
+    int64_t offset = 0;
+    for (const auto& [key, value] : values) {
+      const auto dtype = value.is_floating_point() ? value.scalar_type() : at::kDouble;
+      means[key] = at::empty(value.sizes(), value.options().dtype(dtype))
+                       .copy_(all.narrow(0, offset, value.numel()).view(value.sizes()));
+      offset += value.numel();
+    }
+    return means;
+  });
+}
+
+}  // namespace shardwise

@@ -1,0 +1,47 @@
+#include "parallel/groups/call_queue.h"
+
+namespace shardwise::detail {
+
+CallQueue::~CallQueue() {
+  if (!thread_.joinable()) return;
+  {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+}
+
+void CallQueue::push(std::function<void()> call) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!thread_.joinable()) thread_ = std::thread(&CallQueue::serve, this);
+    calls_.push_back(std::move(call));
+    ++unfinished_;
+  }
+  changed_.notify_all();
+}
+
+void CallQueue::drain() {
+  if (is_idle()) return;
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return is_idle(); });
+}
+
+void CallQueue::serve() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [&] { return closed_ || !calls_.empty(); });
+    if (calls_.empty()) return;
+    auto call = std::move(calls_.front());
+    calls_.pop_front();
+    lock.unlock();
+    call();
+    call = nullptr;
+    lock.lock();
+    --unfinished_;
+    changed_.notify_all();
+  }
+}
+
+}  // namespace shardwise::detail

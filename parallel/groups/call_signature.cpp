@@ -1,0 +1,89 @@
+#include "parallel/groups/call_signature.h"
+
+#include <array>
+
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+thread_local std::string callers;
+
+class Hasher {
+ public:
+  void add(int64_t value) {
+    state_ = (state_ ^ static_cast<uint64_t>(value)) * 0x9e3779b97f4a7c15;
+    state_ ^= state_ >> 29;
+  }
+  void add(at::IntArrayRef values) {
+    add(std::ssize(values));
+    for (const int64_t value : values) add(value);
+  }
+  void add(std::string_view text) {
+    add(std::ssize(text));
+    for (size_t i = 0; i < text.size(); i += sizeof(int64_t)) {
+      int64_t word = 0;
+      text.copy(reinterpret_cast<char*>(&word), sizeof(word), i);
+      add(word);
+    }
+  }
+  template <typename T>
+  void add(const std::optional<T>& value) {
+    add(value ? static_cast<int64_t>(*value) + 1 : 0);
+  }
+
+  uint64_t value() const { return state_; }
+
+ private:
+  uint64_t state_ = 1;
+};
+
+}  // namespace
+
+Digest Call::digest() const {
+  Hasher hash;
+  hash.add(operation);
+  hash.add(caller);
+  hash.add(dtype);
+  hash.add(static_cast<int64_t>(device));
+  if (shape) hash.add(*shape);
+  hash.add(dims);
+  hash.add(lengths);
+  hash.add(root);
+  hash.add(op);
+  hash.add(contents);
+  hash.add(refusal);
+  return hash.value() == kUnchecked ? 1 : hash.value();
+}
+
+std::string Call::describe() const {
+  constexpr std::array kOps = {"sum", "mean", "min", "max", "product"};
+  std::vector<std::string> parts;
+  if (dtype) {
+    std::string tensor(c10::getDtypeNames(*dtype).first);
+    if (shape) {
+      std::vector<std::string> sizes;
+      for (const int64_t size : *shape) sizes.push_back(size == kAny ? "*" : concat(size));
+      tensor += " [" + join(sizes) + "]";
+    }
+    parts.push_back(device == c10::kCPU ? tensor : concat(tensor, " on ", device));
+  }
+  if (!dims.empty()) parts.push_back("dim " + join(dims, " and "));
+  if (!lengths.empty()) parts.push_back("partition [" + join(lengths) + "]");
+  if (root) parts.push_back(concat("root ", *root));
+  if (op) parts.emplace_back(kOps.at(static_cast<size_t>(*op)));
+  if (!contents.empty()) parts.push_back(contents);
+  return concat(operation, "(", join(parts), ")", caller.empty() ? "" : " in ", caller,
+                refusal.empty() ? "" : ", which is refused: ", refusal);
+}
+
+Caller::Caller(std::string_view name) : outer_length_(callers.size()) {
+  if (!callers.empty() && !name.empty()) callers += " > ";
+  callers += name;
+}
+
+Caller::~Caller() { callers.resize(outer_length_); }
+
+const std::string& Caller::current() { return callers; }
+
+}  // namespace shardwise::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <ATen/core/DimVector.h>
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "shardwise/parallel/reduce_op.h"
+#include "transport/liveness/peer_failure.h"
+
+namespace shardwise::detail {
+
+/// What a rank is calling: all that must be the same on every rank of the group.
+struct Call {
+  /// In `shape`, a length that may differ between ranks.
+  static constexpr int64_t kAny = -1;
+
+  std::string_view operation;
+  /// The primitive, layer, parameter or bucket on whose behalf the call is made.
+  std::string caller = {};
+  std::optional<at::ScalarType> dtype = {};
+  c10::DeviceType device = c10::kCPU;
+  std::optional<at::DimVector> shape = {};
+  at::DimVector dims = {};
+  at::DimVector lengths = {};  // of every partition involved
+  std::optional<int> root = {};
+  std::optional<ReduceOp> op = {};
+  std::string contents = {};  // anything else
+  /// Why this rank cannot make the call. It meets the others all the same, so that all fail.
+  std::string refusal = {};
+
+  /// Never `kUnchecked`.
+  Digest digest() const;
+  std::string describe() const;
+};
+
+/// While it lives, this thread's calls are made on behalf of `name`. Scopes nest.
+class Caller {
+ public:
+  explicit Caller(std::string_view name);
+  Caller(const Caller&) = delete;
+  Caller& operator=(const Caller&) = delete;
+  ~Caller();
+
+  static const std::string& current();
+
+ private:
+  size_t outer_length_;
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,208 @@
+#include "shardwise/parallel/process_group_manager.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include <array>
+#include <cstdlib>
+#include <map>
+
+#include "config/grid.h"
+#include "config/validation.h"
+#include "launch/device.h"
+#include "launch/rendezvous.h"
+#include "launch/store.h"
+#include "parallel/groups/communicator_factory.h"
+#include "shardwise/errors.h"
+#include "util/text.h"
+
+namespace shardwise {
+
+using detail::concat;
+using detail::Grid;
+
+struct ProcessGroupManager::State {
+  explicit State(Layout layout) : layout(std::move(layout)) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+
+  ~State() {
+    if (job && std::uncaught_exceptions() > exceptions_at_start) {
+      job->health->fail(detail::threw_exception(job->rank));
+    }
+  }
+
+  void start_alone(const Grid& grid) {
+    for (const auto& name : grid.names()) add(name, detail::Channel::solo(name, 0, device));
+  }
+
+  void start(const detail::Launch& launch, const c10::intrusive_ptr<c10d::Store>& store,
+             bool rank_0_serves) {
+    const auto gpus = detail::Gpus::detect();
+    std::optional<Grid> grid;
+    detail::Arrival arrival{launch.rank, launch.size, layout.timeout_seconds, {}};
+    try {
+      grid.emplace(layout, launch.size);
+      // Consecutive world ranks get different GPUs too, if the launcher names no local rank.
+      device = detail::choose_device(layout, launch.local_rank.value_or(launch.rank), gpus);
+      arrival.settings = concat(describe(layout, *grid), "device: ", device.type(), "\n");
+    } catch (const ConfigError& error) {
+      if (launch.size == 1) throw;
+      arrival.problem = error.what();  // told to all, or the others would wait for this rank
+    }
+    if (device.is_cuda()) {
+      c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
+      if (!layout.share_gpus) arrival.claim = detail::gpu_identity(device);
+      arrival.claim_conflict =
+          concat("rank ", launch.rank, " would share ", device,
+                 " with another rank (its host shows ", gpus.count,
+                 " GPUs); start one rank a GPU, or write `share_gpus: true` or ", "`device: cpu`");
+    }
+    if (launch.size == 1) return start_alone(*grid);
+
+    // This also starts OpenMP, which dies if we take its page of /dev/shm first.
+    const int threads = at::get_num_threads();
+    detail::Rendezvous rendezvous(store, arrival);
+    job = rendezvous.job();
+    job->master_address = launch.master_address;
+    if (rank_0_serves) job->store_lease = detail::lease_store(*job, launch.size);
+    connect(*grid, rendezvous, detail::uses_nccl(layout, device, gpus));
+    if (device.is_cpu()) compare_threads(threads, rendezvous);
+    rendezvous.finish();
+    const bool needs_store = std::any_of(groups.begin(), groups.end(), [](const auto& entry) {
+      return entry.second.size() > 1 && entry.second.backend() != "shm";
+    });
+    if (!needs_store) job->store_lease.reset();
+  }
+
+  void compare_threads(int threads, detail::Rendezvous& rendezvous) const {
+    if (job->rank == 0) return rendezvous.publish("threads", concat(threads));
+    const std::string first = rendezvous.fetch("threads", 0);
+    if (first == concat(threads)) return;
+    TORCH_WARN_ONCE("rank ", job->rank, " has ", threads, " threads and rank 0 has ", first,
+                    ". Some sums round by thread count, so replicas may drift; give all ranks one "
+                    "OMP_NUM_THREADS.");
+  }
+
+  void connect(const Grid& grid, detail::Rendezvous& rendezvous, bool use_nccl) {
+    // Axes come first, tensor before all: the first groups get the most memory when it is short.
+    std::vector<std::string> names;
+    for (const auto& axis : grid.axes()) names.push_back(axis.name);
+    for (const auto& name : grid.names()) {
+      if (std::find(names.begin(), names.end(), name) == names.end()) names.push_back(name);
+    }
+    const auto members_of = [&](const std::string& name) {
+      std::vector<int> ranks = grid.members(name, job->rank);
+      const auto rank = std::lower_bound(ranks.begin(), ranks.end(), job->rank) - ranks.begin();
+      std::string key = concat("group/", name, "/", ranks.front());
+      return detail::Members{job, std::move(key), std::move(ranks), static_cast<int>(rank)};
+    };
+
+    const auto connector = std::make_shared<detail::Connector>(
+        layout, members_of("world"), grid.axes().back().stride, device, use_nccl);
+    for (const auto& name : names) {
+      const detail::Members members = members_of(name);
+      const std::string shown = Grid::shown(name);
+      if (members.size() == 1) {
+        add(name, detail::Channel::solo(shown, job->rank, device));
+        continue;
+      }
+      std::string offer;
+      if (connector->can_share_memory(members) && members.rank == 0) {
+        offer = connector->offer(members);
+        rendezvous.publish(members.key, offer);
+      } else if (connector->can_share_memory(members)) {
+        offer = rendezvous.fetch(members.key, members.ranks.front());
+      }
+      add(name, connector->connect(shown, members, offer));
+    }
+    for (const auto& axis : grid.axes()) {
+      if (axis.size > 1) axes.push_back(groups.at(axis.name));
+    }
+    groups.erase(Grid::kRest);
+  }
+
+  void add(const std::string& name, std::shared_ptr<detail::Channel> channel) {
+    groups.emplace(name, Group(std::move(channel)));
+  }
+
+  Layout layout;
+  c10::Device device = c10::kCPU;
+  std::shared_ptr<detail::Job> job;  // null for one rank
+  std::map<std::string, Group> groups;
+  std::vector<Group> axes;
+  int exceptions_at_start = std::uncaught_exceptions();
+};
+
+ProcessGroupManager::ProcessGroupManager(const Layout& layout)
+    : state_(std::make_shared<State>(layout)) {
+  const auto found = detail::detect_launch([](const char* name) { return std::getenv(name); });
+  const detail::Launch launch = found.value_or(detail::Launch{});
+  c10::intrusive_ptr<c10d::Store> store;
+  if (launch.size > 1) {
+    if (!(layout.timeout_seconds > 0)) detail::validate(layout);
+    store = detail::open_store(launch, layout.timeout_seconds);
+  }
+  state_->start(launch, store, !launch.store_is_served);
+  if (!found) {
+    TORCH_WARN_ONCE("no launcher was found, so Shardwise runs on one rank; start more with ",
+                    "`shardwise run -n N -- PROGRAM`, torchrun, srun or mpirun");
+  }
+}
+
+ProcessGroupManager::ProcessGroupManager(const Layout& layout,
+                                         const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                         int size)
+    : state_(std::make_shared<State>(layout)) {
+  if (rank < 0 || rank >= size || size > detail::kMaxRanks || (!store && size > 1)) {
+    throw ConfigError(concat("ProcessGroupManager: got rank ", rank, " of ", size,
+                             store ? "" : " and no store",
+                             "; give a store, and a rank from 0 to size - 1"));
+  }
+  if (!(layout.timeout_seconds > 0)) detail::validate(layout);
+  detail::Launch launch;
+  launch.rank = rank;
+  launch.size = size;
+  if (const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get())) {
+    launch.master_address = tcp->getHost();
+  }
+  state_->start(launch, size > 1 ? store->clone() : store, false);
+}
+
+ProcessGroupManager ProcessGroupManager::alone(const Layout& layout, c10::Device device) {
+  Layout one = layout;
+  one.data = one.model = one.tensor = 1;
+  for (auto& axis : one.axes) axis.second = 1;
+  ProcessGroupManager manager;
+  manager.state_ = std::make_shared<State>(one);
+  manager.state_->device = device;
+  manager.state_->start_alone(Grid(one, 1));
+  return manager;
+}
+
+const Group& ProcessGroupManager::group(ParallelMode mode) const {
+  return group(detail::kModeNames.at(static_cast<size_t>(mode)));
+}
+
+const Group& ProcessGroupManager::group(const std::string& name) const {
+  const auto found = state_->groups.find(name);
+  if (found != state_->groups.end()) return found->second;
+  std::vector<std::string> names;
+  for (const auto& entry : state_->groups) names.push_back(entry.first);
+  throw ConfigError(concat("there is no group '", name, "'; use one of ", detail::join(names),
+                           ", or add it to the layout's `axes` or `groups`"));
+}
+
+const std::vector<Group>& ProcessGroupManager::axes() const { return state_->axes; }
+
+c10::Device ProcessGroupManager::device() const { return state_->device; }
+
+const Layout& ProcessGroupManager::layout() const { return state_->layout; }
+
+void ProcessGroupManager::abort() const {
+  if (const auto& job = state_->job)
+    job->health->fail(concat("rank ", job->rank, " called abort()"));
+}
+
+}  // namespace shardwise

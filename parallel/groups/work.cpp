@@ -1,0 +1,89 @@
+#include "parallel/groups/work.h"
+
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "shardwise/errors.h"
+#include "shardwise/parallel/pending.h"
+
+namespace shardwise::detail {
+namespace {
+
+/// Keeps the caching allocator from reusing `x`'s memory while `stream` may still use it.
+void mark_used_on(const at::Tensor& x, c10::Stream stream) {
+  if (!x.defined() || !x.has_storage() || x.device() != stream.device()) return;
+  c10::impl::VirtualGuardImpl(stream.device_type())
+      .recordDataPtrOnStream(x.storage().data_ptr(), stream);
+}
+
+c10::Stream current_stream_beside(c10::Stream stream) {
+  return c10::impl::VirtualGuardImpl(stream.device_type()).getStream(stream.device());
+}
+
+}  // namespace
+
+void order_streams(c10::Stream awaited, c10::Stream waiting) {
+  c10::Event event(awaited.device_type());
+  event.record(awaited);
+  event.block(waiting);
+}
+
+Task::Task(const at::Tensor& input, std::optional<c10::Stream> stream,
+           std::shared_ptr<const std::atomic<bool>> aborted)
+    : stream_(stream), aborted_(std::move(aborted)) {
+  if (!stream_) return;
+  order_streams(current_stream_beside(*stream_), *stream_);
+  mark_used_on(input, *stream_);
+}
+
+Task::~Task() {
+  if (!error_ || waited_) return;
+  try {
+    std::rethrow_exception(error_);
+  } catch (const PeerError&) {
+    return;  // the group's next call says the same
+  } catch (const std::exception& error) {
+    TORCH_WARN("an async call that nobody waited for failed: ", error.what());
+  }
+}
+
+void Task::run(const std::function<Tensors()>& call) noexcept {
+  try {
+    const c10::OptionalStreamGuard guard(stream_);
+    results_ = call();
+    if (stream_) done_.emplace(stream_->device_type()).record(*stream_);
+  } catch (...) {
+    error_ = std::current_exception();
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    ready_.store(true, std::memory_order_release);
+  }
+  finished_.notify_all();
+}
+
+const Task::Tensors& Task::wait() {
+  waited_ = true;
+  if (!is_ready()) {
+    std::unique_lock lock(mutex_);
+    finished_.wait(lock, [&] { return is_ready(); });
+  }
+  if (error_) std::rethrow_exception(error_);
+  if (aborted_ && *aborted_) {
+    throw PeerError(
+        "wait: the job has failed, so this result is not valid; any call on the group names the "
+        "cause");
+  }
+  if (stream_) {
+    const c10::Stream current = current_stream_beside(*stream_);
+    done_->block(current);
+    for (const at::Tensor& result : results_) mark_used_on(result, current);
+  }
+  return results_;
+}
+
+const std::vector<at::Tensor>& wait_for(Task& task) { return task.wait(); }
+
+bool is_ready(const Task& task) { return task.is_ready(); }
+
+}  // namespace shardwise::detail

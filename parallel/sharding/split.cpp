@@ -1,0 +1,119 @@
+#include "parallel/sharding/split.h"
+
+#include <ATen/Functions.h>
+#include <c10/util/accumulate.h>
+
+#include "parallel/collectives/arguments.h"
+
+namespace shardwise::detail {
+namespace {
+
+void check_segments(const Split& split) {
+  for (const int64_t segment : split.segments) require(segment > 0, "segments must be 1 or more");
+  const int64_t sum = std::max<int64_t>(1, c10::sum_integers(split.segments));
+  for (const int64_t segment : split.segments) {
+    for (const int64_t size : split.partition.sizes()) {
+      require(size * segment % sum == 0, "a length of ", size, " cannot be in the proportions [",
+              join(split.segments), "]; make the partition of whole pieces");
+    }
+  }
+}
+
+void check_independent(const Split& one, const Split& other) {
+  require(one.dim != other.dim, "dim ", one.dim,
+          " is split twice; split it once, over a named group of both axes");
+  require(common_ranks(one.group, other.group) <= 1, "the groups '", one.group.name(), "' and '",
+          other.group.name(), "' share an axis; split each dimension over axes of its own");
+}
+
+/// `check(split, length)` compares a split with the length of its dimension.
+template <typename Check>
+Placement check_placement(Placement placement, at::IntArrayRef shape, const std::string& name,
+                          Check check) try {
+  for (size_t i = 0; i < placement.size(); ++i) {
+    Split& split = placement[i];
+    split.dim = wrap_dim(split.dim, shape);
+    check(split, shape[split.dim]);
+    check_segments(split);
+    for (size_t j = 0; j < i; ++j) check_independent(placement[j], split);
+  }
+  return placement;
+} catch (const Refusal& refusal) {
+  throw ConfigError(concat(name, " has the shape ", shape,
+                           ", which does not fit its placement: ", refusal.what()));
+}
+
+}  // namespace
+
+std::vector<Run> runs_of(const Split& split, int rank) {
+  const Partition& partition = split.partition;
+  if (split.segments.empty()) return {{partition.offset(rank), 0, partition.size(rank)}};
+  const int64_t sum = c10::sum_integers(split.segments);
+  std::vector<Run> runs;
+  int64_t before = 0;  // the proportions of the earlier segments
+  for (const int64_t segment : split.segments) {
+    runs.push_back({(partition.total() * before + partition.offset(rank) * segment) / sum,
+                    partition.size(rank) * before / sum, partition.size(rank) * segment / sum});
+    before += segment;
+  }
+  return runs;
+}
+
+at::Tensor unfuse(const at::Tensor& joined, int64_t dim, const Split& split) {
+  const size_t segments = split.segments.size();
+  const auto ranks = static_cast<size_t>(split.group.size());
+  if (segments <= 1 || ranks == 1) return joined;
+  std::vector<int64_t> lengths;
+  for (int rank = 0; rank < split.group.size(); ++rank) {
+    for (const Run& run : runs_of(split, rank)) lengths.push_back(run.length);
+  }
+  const auto by_rank = joined.split_with_sizes(lengths, dim);
+  std::vector<at::Tensor> by_segment(by_rank.size());
+  for (size_t i = 0; i < by_rank.size(); ++i) {
+    by_segment[i % segments * ranks + i / segments] = by_rank[i];
+  }
+  return at::cat(by_segment, dim);
+}
+
+Placement checked_placement(const Placement& placement, at::IntArrayRef local,
+                            const std::string& name) {
+  return check_placement(placement, local, name, [](const Split& split, int64_t length) {
+    check_partition_to_join(split.partition, length, split.group.rank(), split.group.size());
+  });
+}
+
+Placement checked_whole_placement(const Placement& placement, at::IntArrayRef whole,
+                                  const std::string& name) {
+  return check_placement(placement, whole, name, [](const Split& split, int64_t length) {
+    partition_to_split(split.partition, length, split.group.size());
+  });
+}
+
+std::vector<int64_t> whole_shape(at::IntArrayRef local, const Placement& placement) {
+  std::vector<int64_t> shape = local.vec();
+  for (const Split& split : placement) shape[split.dim] = split.partition.total();
+  return shape;
+}
+
+int common_ranks(const Group& one, const Group& other) {
+  return static_cast<int>(std::count_if(one.ranks().begin(), one.ranks().end(), [&](int rank) {
+    return std::binary_search(other.ranks().begin(), other.ranks().end(), rank);
+  }));
+}
+
+bool is_split_over(const Placement& placement, const Group& axis) {
+  return std::any_of(placement.begin(), placement.end(), [&](const Split& split) {
+    return common_ranks(axis, split.group) == axis.size();
+  });
+}
+
+std::string describe(const Placement& placement) {
+  std::vector<std::string> splits;
+  for (const Split& split : placement) {
+    splits.push_back(concat("dim ", split.dim, " over ", split.group.name(), " ", split.partition));
+    if (!split.segments.empty()) splits.back() += " fused " + join(split.segments, ":");
+  }
+  return splits.empty() ? "replicated" : join(splits);
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,79 @@
+#include "shardwise/parallel/memory_pool.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Functions.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include "memory/page_pool.h"
+#include "memory/pooled_tensor.h"
+
+namespace shardwise {
+namespace detail {
+namespace {
+
+/// The C library reuses smaller blocks well enough.
+constexpr size_t kLeastPooled = 128 << 10;
+/// What is kept for the collectives' results while there is no `MemoryPool`.
+constexpr size_t kMostIdleByDefault = 256 << 20;
+
+// None of these is ever destroyed, since tensors may be freed at any time during exit.
+PagePool& pooled_pages() {
+  static auto* const pages = new PagePool(kMostIdleByDefault);
+  return *pages;
+}
+
+std::atomic<int> live_memory_pools = 0;
+
+template <bool kAlwaysPools>
+struct PoolAllocator final : c10::Allocator {
+  static PoolAllocator* instance() {
+    static auto* const allocator = new PoolAllocator;
+    return allocator;
+  }
+
+  static void release(void* address) {
+    if (address == nullptr) return;
+    c10::profiledCPUMemoryReporter().Delete(address);
+    const bool may_be_pooled = reinterpret_cast<uintptr_t>(address) % PagePool::kPage == 0;
+    if (!may_be_pooled || !pooled_pages().give_back(address)) c10::free_cpu(address);
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    const bool pools = bytes >= kLeastPooled && (kAlwaysPools || live_memory_pools > 0);
+    void* address = pools ? pooled_pages().take(bytes) : nullptr;
+    if (address == nullptr) address = c10::alloc_cpu(bytes);  // which reports a lack of memory
+    c10::profiledCPUMemoryReporter().New(address, bytes);
+    return {address, address, release, c10::kCPU};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
+}  // namespace
+
+at::Tensor new_like(const at::Tensor& like, at::IntArrayRef shape) {
+  if (!like.is_cpu()) return at::empty(shape, like.options());
+  // Not through the dispatcher, which would be a fair part of a small call's time.
+  return at::detail::empty_generic(shape, PoolAllocator<true>::instance(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), like.scalar_type(),
+                                   std::nullopt);
+}
+
+}  // namespace detail
+
+// The allocator stays in place for good: oneDNN frees its tensors through whichever is current.
+MemoryPool::MemoryPool() {
+  if (detail::live_memory_pools++ > 0) return;
+  detail::pooled_pages().set_most_idle(SIZE_MAX);
+  c10::SetCPUAllocator(detail::PoolAllocator<false>::instance());
+}
+
+MemoryPool::~MemoryPool() {
+  if (--detail::live_memory_pools == 0)
+    detail::pooled_pages().set_most_idle(detail::kMostIdleByDefault);
+}
+
+}  // namespace shardwise

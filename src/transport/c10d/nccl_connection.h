@@ -1,0 +1,28 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <memory>
+#include <string>
+
+#include "transport/c10d/c10d_connection.h"
+#include "transport/job.h"
+#include "transport/transport.h"
+
+// nccl_connection.cpp defines these when LibTorch has NCCL, and nccl_absent.cpp when it does not.
+namespace shardwise::detail {
+
+bool nccl_is_built();
+
+/// Text that is the same for two ranks exactly when they use the same GPU. Empty if unknown.
+std::string gpu_identity(c10::Device device);
+
+/// One rank's NCCL communicators for one job, which are watched and shut down together.
+class NcclHub;
+std::shared_ptr<NcclHub> make_nccl_hub(const Members& world, c10::Device device, bool share_gpus);
+
+/// NCCL for CUDA tensors. It connects on first use. Calls are compared over `host`.
+std::unique_ptr<Link> make_nccl_link(const std::shared_ptr<NcclHub>& hub, const Members& members,
+                                     Transport& host);
+
+}  // namespace shardwise::detail

@@ -1,0 +1,69 @@
+#include "transport/liveness/blocking_worker.h"
+
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <utility>
+
+#include "transport/liveness/deadline.h"
+
+namespace shardwise::detail {
+
+struct Courier::State {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::function<void()> errand;
+  std::exception_ptr error;
+  bool busy = false;
+  bool closed = false;
+
+  void serve() {
+    std::unique_lock lock(mutex);
+    while (true) {
+      changed.wait(lock, [&] { return busy || closed; });
+      if (closed) return;
+      lock.unlock();
+      try {
+        errand();
+      } catch (...) {
+        error = std::current_exception();
+      }
+      lock.lock();
+      busy = false;
+      changed.notify_all();
+    }
+  }
+};
+
+Courier::Courier() : state_(std::make_shared<State>()), thread_(&State::serve, state_) {}
+
+Courier::~Courier() {
+  // After an abandoned errand the thread is left waiting for good, holding what the errand holds.
+  // Freeing that could block, or run while the process exits.
+  if (state_->errand) {
+    thread_.detach();
+    return;
+  }
+  {
+    const std::lock_guard lock(state_->mutex);
+    state_->closed = true;
+  }
+  state_->changed.notify_all();
+  thread_.join();
+}
+
+void Courier::run(std::function<void()> errand, const std::function<void()>& poll) {
+  std::unique_lock lock(state_->mutex);
+  state_->errand = std::move(errand);
+  state_->busy = true;
+  state_->changed.notify_all();
+  while (!state_->changed.wait_for(lock, kPollInterval, [&] { return !state_->busy; })) {
+    lock.unlock();
+    poll();
+    lock.lock();
+  }
+  state_->errand = nullptr;
+  if (state_->error) std::rethrow_exception(std::exchange(state_->error, nullptr));
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,103 @@
+#include "transport/liveness/call_log.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <map>
+
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+enum class Progress : uint32_t { Unfinished, Done, Failed };
+
+/// Text that is cut to fit. A reader that races with the writer gets wrong letters, and no worse.
+template <size_t kRoom>
+struct ShortText {
+  void set(std::string_view text) { length = text.copy(letters.data(), kRoom); }
+  std::string get() const { return {letters.data(), std::min<size_t>(length, kRoom)}; }
+
+  uint8_t length;
+  std::array<char, kRoom> letters;
+};
+
+}  // namespace
+
+struct CallLog::Page {
+  struct Entry {
+    std::atomic<uint64_t> ticket;  // 0 while it is unused or being written
+    std::atomic<Progress> progress;
+    uint64_t number;
+    ShortText<23> operation;
+    ShortText<39> group;
+    ShortText<167> caller;
+  };
+
+  Entry& entry(uint64_t ticket) { return entries[ticket % entries.size()]; }
+
+  std::string describe() const {
+    constexpr size_t kLatestShown = 3;
+    std::map<uint64_t, const Entry*> in_order;
+    for (const Entry& entry : entries) {
+      if (const uint64_t ticket = entry.ticket) in_order[ticket] = &entry;
+    }
+    std::string lines = in_order.empty() ? "    no call yet\n" : "";
+    size_t later = in_order.size();
+    for (const auto& [ticket, entry] : in_order) {
+      const Progress progress = entry->progress;
+      if (later-- > kLatestShown && progress != Progress::Unfinished) continue;
+      const std::string caller = entry->caller.get();
+      lines += concat("    call ", entry->number, " on '", entry->group.get(),
+                      "': ", entry->operation.get(), caller.empty() ? "" : " in ", caller,
+                      progress == Progress::Unfinished ? " (still in it)"
+                      : progress == Progress::Failed   ? " (failed)"
+                                                       : "",
+                      "\n");
+    }
+    return lines;
+  }
+
+  std::array<Entry, 16> entries;
+};
+
+CallLog::CallLog(std::shared_ptr<Board> board, int rank)
+    : board_(std::move(board)),
+      rank_(rank),
+      shared_(board_ ? board_->open_own_page() : Mapping()),
+      unshared_(shared_ ? nullptr : std::make_unique<Page>()),
+      page_(shared_ ? reinterpret_cast<Page*>(shared_.get()) : unshared_.get()) {
+  static_assert(sizeof(Page) <= 4096, "it must fit the smallest page");
+}
+
+CallLog::~CallLog() = default;
+
+uint64_t CallLog::begin(std::string_view group, uint64_t number, std::string_view operation,
+                        std::string_view caller) {
+  const uint64_t ticket = tickets_.fetch_add(1, std::memory_order_relaxed) + 1;
+  Page::Entry& entry = page_->entry(ticket);
+  entry.ticket.store(0, std::memory_order_relaxed);
+  entry.progress.store(Progress::Unfinished, std::memory_order_relaxed);
+  entry.number = number;
+  entry.operation.set(operation);
+  entry.group.set(group);
+  entry.caller.set(caller);
+  entry.ticket.store(ticket, std::memory_order_release);
+  return ticket;
+}
+
+void CallLog::end(uint64_t ticket, bool failed) {
+  Page::Entry& entry = page_->entry(ticket);
+  if (entry.ticket.load(std::memory_order_relaxed) != ticket) return;  // later calls replaced it
+  entry.progress.store(failed ? Progress::Failed : Progress::Done, std::memory_order_relaxed);
+}
+
+std::vector<int> CallLog::readable() const { return board_ ? board_->ranks() : std::vector{rank_}; }
+
+std::string CallLog::read(int rank) const {
+  if (rank == rank_) return page_->describe();
+  const Mapping theirs = board_ ? board_->page_of(rank) : Mapping();
+  return theirs ? reinterpret_cast<const Page*>(theirs.get())->describe() : "";
+}
+
+}  // namespace shardwise::detail

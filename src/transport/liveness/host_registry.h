@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "transport/liveness/segment.h"
+
+namespace shardwise::detail {
+
+/// The words for a rank that closed its groups while another still waited for it.
+std::string left_early(int rank);
+
+/// The head of a host's segment, where ranks see who shares the host, who has gone, and the first
+/// failure. Groups' buffers are cut from the rest of the segment. All ranks here are world ranks.
+class Board {
+ public:
+  /// Signs this rank in. Null if /dev/shm is missing or full.
+  static std::shared_ptr<Board> attach(const std::string& name, int rank, int world_size);
+
+  Board(std::unique_ptr<Segment> segment, Mapping mapping, int rank, int world_size);
+  Board(const Board&) = delete;
+  Board& operator=(const Board&) = delete;
+  ~Board();
+
+  Segment& segment() const { return *segment_; }
+
+  /// Whether `rank` signed in, which proves that it shares this memory.
+  bool has(int rank) const;
+  bool has_all(std::span<const int> ranks) const;
+  /// Whether all of `ranks` can also reach each other on the loopback address.
+  bool share_loopback(std::span<const int> ranks) const;
+  /// How a rank of this host went, such as "rank 2 died", if it has.
+  std::optional<std::string> departure(int rank) const;
+
+  /// Only the first failure is kept.
+  void post_failure(const std::string& cause);
+  std::optional<std::string> failure() const;
+
+  /// The ranks that signed in.
+  std::vector<int> ranks() const;
+  /// Reserves a page that the host's other ranks can find. Null if there is no room.
+  Mapping open_own_page();
+  /// Null if `rank` has none here.
+  Mapping page_of(int rank) const;
+
+  /// Reserves whole pages of the segment, and returns their offset.
+  std::optional<size_t> allocate(size_t bytes);
+
+ private:
+  struct Head;
+  struct Row;
+  static size_t bytes_for(int world_size);
+  Head& head() const;
+  Row& row(int rank) const;
+
+  std::unique_ptr<Segment> segment_;
+  Mapping mapping_;
+  int rank_;
+  int world_size_;
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,144 @@
+#include "transport/shm/shm_buffers.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+
+namespace shardwise::detail {
+namespace {
+
+// A wait spins for a few microseconds, then offers its core to others, then sleeps. The middle
+// stage is nearly as quick as spinning on a free core, and lets a peer run on a shared one.
+constexpr int kSpins = 128;
+constexpr std::chrono::microseconds kYieldTime{500};
+
+static_assert(std::atomic<uint32_t>::is_always_lock_free, "counters are shared between processes");
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+void sleep_while_equal(std::atomic<uint32_t>& word, uint32_t value, Clock::duration limit) {
+  const timespec timeout{0, std::chrono::nanoseconds(limit).count()};
+  syscall(SYS_futex, &word, FUTEX_WAIT, value, &timeout, nullptr, 0);
+}
+
+void wake_all(std::atomic<uint32_t>& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+}  // namespace
+
+/// A rank's flags. 128 bytes apart, since processors fetch cache lines in pairs.
+struct Mailboxes::Desk {
+  struct Note {
+    Digest digest;
+    uint64_t extent;
+  };
+  alignas(128) std::atomic<uint32_t> round;
+  std::array<Note, 2> notes;
+  alignas(128) std::atomic<uint32_t> sleepers;  // peers asleep on `round`
+  std::atomic<uint32_t> left;
+  std::atomic<uint32_t> departures;  // of all ranks, counted on the first desk
+};
+
+size_t Mailboxes::bytes_for(int size, size_t capacity) {
+  return whole_pages(sizeof(Desk) * size) + whole_pages(2 * capacity * size);
+}
+
+Mailboxes::Mailboxes(std::byte* memory, size_t capacity, int rank, std::vector<int> ranks,
+                     const Health& health)
+    : desks_(memory),
+      buffers_(memory + whole_pages(sizeof(Desk) * ranks.size())),
+      capacity_(capacity),
+      rank_(rank),
+      ranks_(std::move(ranks)),
+      health_(health) {}
+
+Mailboxes::Desk& Mailboxes::desk(int rank) const { return reinterpret_cast<Desk*>(desks_)[rank]; }
+
+bool Mailboxes::has_arrived(int rank) const {
+  return desk(rank).round.load(std::memory_order_acquire) != round_ - 1;
+}
+
+uint64_t Mailboxes::exchange(Digest digest, uint64_t extent) {
+  Desk& mine = desk(rank_);
+  ++round_;
+  mine.notes[round_ % 2] = {digest, extent};
+  // Sequentially consistent, as is a sleeper's count and last look: one side sees the other.
+  mine.round.store(round_);
+  if (mine.sleepers.load() > 0) wake_all(mine.round);
+
+  bool agreed = true;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == rank_) continue;
+    if (!spin_for(peer)) wait_for(peer);
+    const Desk::Note& note = desk(peer).notes[round_ % 2];
+    agreed &= note.digest == digest;
+    extent = std::max(extent, note.extent);
+  }
+  if (!agreed) throw Disagreement();
+  return extent;
+}
+
+bool Mailboxes::spin_for(int rank) const {
+  for (int spin = 0; spin < kSpins; ++spin) {
+    if (has_arrived(rank)) return true;
+    relax();
+  }
+  return false;
+}
+
+void Mailboxes::wait_for(int rank) {
+  const auto start = Clock::now();
+  while (!has_arrived(rank) && Clock::now() < start + kYieldTime) sched_yield();
+  if (!has_arrived(rank)) sleep_until_all_arrive();
+  waited_ += Clock::now() - start;
+}
+
+void Mailboxes::sleep_until_all_arrive() const {
+  Watch watch(health_);
+  auto next_look = Clock::now() + kPollInterval;
+  while (true) {
+    std::vector<int> absent;  // world ranks
+    int awaited = -1;
+    int gone = -1;
+    for (int peer = size() - 1; peer >= 0; --peer) {
+      const bool left = desk(peer).left.load() != 0;  // first: it may arrive, then leave
+      if (has_arrived(peer)) continue;
+      absent.insert(absent.begin(), ranks_[peer]);
+      awaited = peer;
+      if (left) gone = ranks_[peer];
+    }
+    if (absent.empty()) return;
+
+    const auto now = Clock::now();
+    if (now >= next_look) {
+      watch.check(absent);
+      if (gone >= 0) throw Stall(health_.trouble(absent).value_or(left_early(gone)));
+      if (watch.deadline().passed()) throw health_.timeout(absent);
+      next_look = now + kPollInterval;
+    }
+    Desk& theirs = desk(awaited);
+    theirs.sleepers.fetch_add(1);
+    if (theirs.round.load() == round_ - 1) {
+      sleep_while_equal(theirs.round, round_ - 1, next_look - now);
+    }
+    theirs.sleepers.fetch_sub(1);
+  }
+}
+
+bool Mailboxes::leave() {
+  desk(rank_).left = 1;
+  return desk(0).departures.fetch_add(1) + 1 == ranks_.size();
+}
+
+}  // namespace shardwise::detail

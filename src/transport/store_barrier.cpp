@@ -1,0 +1,39 @@
+#include "transport/store_barrier.h"
+
+namespace shardwise::detail {
+
+bool await_keys(c10d::Store& store, const std::vector<std::string>& keys,
+                const Deadline& deadline) {
+  // Stores count milliseconds in an int, so a long wait is made of several.
+  constexpr std::chrono::milliseconds kLongest = std::chrono::hours(24);
+  while (true) {
+    try {
+      store.wait(keys, std::min(deadline.left(), kLongest));
+      return true;
+    } catch (const std::exception&) {
+      // Each kind of store has its own type for a timeout. A broken store throws again here.
+      if (store.check(keys)) return true;
+      if (deadline.passed()) return false;
+    }
+  }
+}
+
+bool RollCall::take_seat(int rank) { return store_.add(seat(rank), 1) == 1; }
+
+void RollCall::answer() {
+  if (store_.add(name_ + "/count", 1) == size_) store_.set(name_ + "/all", "");
+}
+
+bool RollCall::await_all(const Deadline& deadline) {
+  return await_keys(store_, {name_ + "/all"}, deadline);
+}
+
+std::vector<int> RollCall::absentees() {
+  std::vector<int> absent;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (!store_.check({seat(rank)})) absent.push_back(rank);
+  }
+  return absent;
+}
+
+}  // namespace shardwise::detail

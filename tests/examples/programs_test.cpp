@@ -1,0 +1,46 @@
+// Whole training programs, watched from outside.
+
+#include "support/errors.h"
+#include "support/process.h"
+
+namespace {
+
+TEST(PyTorch, ItsOwnDdpGivesTheSameParameters) {
+  const Scratch folder;
+  const std::string record = folder.path() / "rank";
+  const auto ours = run(launched(3, scenario("train_for_pytorch", "{}", {record})));
+  ASSERT_EQ(ours.code, 0) << ours.output;
+  const auto theirs = run(
+      launched(3, {"python3", SHARDWISE_SOURCE_DIR "/tests/training/data_parallel/pytorch_ddp.py",
+                   record}),
+      {{"GLOO_SOCKET_IFNAME", "lo"}});
+  EXPECT_EQ(theirs.code, 0) << theirs.output;
+  EXPECT_THAT(numbers_after(theirs.output, "difference "),
+              testing::AllOf(testing::SizeIs(3), testing::Each(testing::Lt(1e-10))));
+}
+
+/// Runs an example on its own layout and on one rank, which must agree, and checks that it learns.
+void check_example(const std::string& name, int ranks, const std::string& alone) {
+  const auto losses_of = [&](int count, const std::string& layout) {
+    const auto outcome =
+        run(launched(count, {program(name), layout}), {{"CUDA_VISIBLE_DEVICES", ""}});
+    EXPECT_EQ(outcome.code, 0) << outcome.output;
+    EXPECT_THAT(outcome.output, Mentions("verify: ok"));
+    return numbers_after(outcome.output, "loss ");
+  };
+  const Scratch folder;
+  const auto losses = losses_of(ranks, SHARDWISE_SOURCE_DIR "/configs/" + name + ".yaml");
+  ASSERT_EQ(losses.size(), 5U);
+  EXPECT_LT(losses.back(), losses.front() / 2);
+  EXPECT_THAT(losses, testing::Pointwise(testing::DoubleNear(1e-3),
+                                         losses_of(1, folder.write("alone.yaml", alone))));
+}
+
+TEST(Examples, Contrastive) { check_example("contrastive", 3, "parallel: {}"); }
+
+TEST(Examples, Tiles) {
+  check_example("tiles", 8,
+                "parallel: {axes: {h: 1, w: 1}, groups: {spatial: [h, w], batch: [data, h, w]}}");
+}
+
+}  // namespace

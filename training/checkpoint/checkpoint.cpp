@@ -1,0 +1,146 @@
+#include "shardwise/training/checkpoint.h"
+
+#include "layers/labels.h"
+#include "layers/model/module_walk.h"
+#include "shardwise/layers/linear.h"
+#include "training/checkpoint/all_ranks.h"
+#include "training/checkpoint/name_rules.h"
+#include "training/checkpoint/optimizer_state.h"
+#include "training/checkpoint/saved_generators.h"
+#include "training/checkpoint/saved_values.h"
+
+namespace shardwise {
+namespace detail {
+namespace {
+
+namespace fs = std::filesystem;
+using torch::optim::Optimizer;
+
+void refuse_unfilled(const std::string& prefix, const torch::nn::Module& module) {
+  const auto* linear = dynamic_cast<const LinearBase*>(&module);
+  const auto* table = dynamic_cast<const EmbeddingImpl*>(&module);
+  if ((linear != nullptr && !linear->is_filled()) || (table != nullptr && !table->is_filled())) {
+    throw CheckpointError("`" + prefix +
+                          "weight` was built under SkipInit and never filled; load it first");
+  }
+}
+
+void save_all(const fs::path& folder, ModuleRef model, const Optimizer* optimizer,
+              const ProcessGroupManager& groups, const CheckpointValues& values,
+              SaveContents contents = {}) {
+  const c10::NoGradGuard no_grad;
+  open_with_all_ranks(groups);
+  check_rules(contents.names);
+  on_all_ranks(groups, [&] {
+    contents.weights = model_tensors(model);
+    refuse_unfilled("", model.get());
+    for_each_descendant(model.get(), [](const std::string& path, const torch::nn::Module& module) {
+      refuse_unfilled(path + ".", module);
+    });
+    add_values(values, contents);
+  });
+  if (optimizer != nullptr) {
+    add_optimizer(*optimizer, groups, contents);
+    add_generators(groups, contents);
+  }
+  write_checkpoint(folder, contents, groups);
+}
+
+/// A save may have replaced the checkpoint between two ranks' looks at it.
+void check_same_save(const fs::path& path, const std::string& id,
+                     const ProcessGroupManager& groups) {
+  const std::string first = first_finding("id " + id, groups);
+  on_all_ranks(groups, [&] {
+    if (first == "id " + id) return;
+    throw CheckpointError(path.string() +
+                          " is another checkpoint than rank 0 sees; give all ranks "
+                          "one folder, and do not save to it meanwhile");
+  });
+}
+
+CheckpointValues load_all(const fs::path& path, ModuleRef model, Optimizer* optimizer,
+                          const ProcessGroupManager& groups, const TensorNames& names,
+                          const std::string& remedy) {
+  const c10::NoGradGuard no_grad;
+  open_with_all_ranks(groups);
+  check_rules(names);
+  std::optional<SafetensorsReader> weights;
+  std::optional<SafetensorsReader> state;
+  std::optional<Loader> for_model;
+  std::optional<OptimizerLoader> for_optimizer;
+  std::optional<GeneratorLoader> for_generators;
+  CheckpointValues values;
+  on_all_ranks(groups, [&] {
+    const auto tensors = model_tensors(model);
+    const Manifest& manifest = weights.emplace(path).manifest();
+    for_model.emplace(*weights, tensors, names, path.string() + " does not fit the model.", remedy);
+    // The model alone needs none of the optimizer's files.
+    FileMap needed = manifest.state;
+    if (optimizer == nullptr)
+      std::erase_if(needed, [](const auto& entry) { return !entry.first.starts_with("values."); });
+    values = read_values(state.emplace(weights->folder(), needed), manifest);
+    if (optimizer == nullptr) return;
+    for_optimizer.emplace(*state, manifest, *optimizer, tensors);
+    for_generators.emplace(*state, groups);
+  });
+  check_same_save(path, weights->manifest().id, groups);
+  on_all_ranks(groups, [&] {
+    for_model->load();
+    if (optimizer == nullptr) return;
+    for_optimizer->load();
+    for_generators->load();
+  });
+  label_with_paths(model, groups);
+  return values;
+}
+
+constexpr const char* kBuildAsBefore = "Build the model as it was when it was saved.";
+
+}  // namespace
+}  // namespace detail
+
+void save(const std::filesystem::path& folder, ModuleRef model, const ProcessGroupManager& groups,
+          const CheckpointValues& values) {
+  const detail::Caller caller("save");
+  detail::save_all(folder, model, nullptr, groups, values);
+}
+
+void save(const std::filesystem::path& folder, ModuleRef model,
+          const torch::optim::Optimizer& optimizer, const ProcessGroupManager& groups,
+          const CheckpointValues& values) {
+  const detail::Caller caller("save with an optimizer");
+  detail::save_all(folder, model, &optimizer, groups, values);
+}
+
+void save_safetensors(const std::filesystem::path& folder, ModuleRef model,
+                      const ProcessGroupManager& groups, const TensorNames& names) {
+  const detail::Caller caller("save_safetensors");
+  detail::save_all(folder, model, nullptr, groups, {}, {.names = names, .is_export = true});
+}
+
+CheckpointValues load(const std::filesystem::path& folder, ModuleRef model,
+                      const ProcessGroupManager& groups) {
+  const detail::Caller caller("load");
+  return detail::load_all(folder, model, nullptr, groups, {}, detail::kBuildAsBefore);
+}
+
+CheckpointValues load(const std::filesystem::path& folder, ModuleRef model,
+                      torch::optim::Optimizer& optimizer, const ProcessGroupManager& groups) {
+  const detail::Caller caller("load with an optimizer");
+  return detail::load_all(folder, model, &optimizer, groups, {}, detail::kBuildAsBefore);
+}
+
+void load_safetensors(const std::filesystem::path& path, ModuleRef model,
+                      const ProcessGroupManager& groups, const TensorNames& names) {
+  const detail::Caller caller("load_safetensors");
+  detail::load_all(path, model, nullptr, groups, names,
+                   "Check the model's sizes, or rename, transpose or skip tensors with `names`.");
+}
+
+bool has_checkpoint(const std::filesystem::path& folder) {
+  // A folder that cannot be searched may well hold one, and `load` then says what is wrong.
+  std::error_code error;
+  return std::filesystem::exists(folder / detail::kIndexName, error) || error;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,128 @@
+#include "training/checkpoint/loader.h"
+
+#include <ATen/MemoryOverlap.h>
+
+#include "parallel/sharding/split.h"
+#include "training/checkpoint/dtype_names.h"
+#include "training/checkpoint/name_rules.h"
+#include "training/checkpoint/slice_reader.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+std::string show(const TensorName& part) {
+  return "`" + part.stored + (part.stored != part.name ? "` (as `" + part.name + "`)" : "`");
+}
+
+}  // namespace
+
+Loader::Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors,
+               const TensorNames& names, const std::string& heading, const std::string& remedy)
+    : reader_(reader), tensors_(std::move(tensors)) {
+  std::map<std::string, Parts> sources;
+  for (const auto& entry : reader_.tensors()) {
+    if (const auto part = place_in_model(names, entry.first)) sources[part->name].push_back(*part);
+  }
+  for (const ModelTensor& tensor : tensors_) {
+    // A tied tensor may be there in full under each of its names.
+    std::vector<Parts> copies;
+    bool wanted = false;
+    for (const std::string& name : tensor.names) {
+      auto node = sources.extract(name);
+      if (places_in_file(names, name).empty()) continue;
+      wanted = true;
+      if (node) copies.push_back(std::move(node.mapped()));
+    }
+    if (copies.empty() && wanted) misfit("missing", "`" + tensor.name() + "`");
+    const auto fitting = std::count_if(copies.begin(), copies.end(),
+                                       [&](const auto& copy) { return fits(tensor, copy); });
+    if (fitting > 1 && fitting == std::ssize(copies)) check_tie(tensor, copies);
+    chosen_.push_back(copies.empty() ? Parts{} : copies.front());
+  }
+  for (const auto& entry : sources) {
+    for (const TensorName& part : entry.second) misfit("extra", show(part));
+  }
+  if (!problems_.empty()) throw CheckpointError(heading + list_problems() + "\n" + remedy);
+}
+
+void Loader::load() const {
+  for (size_t i = 0; i < tensors_.size(); ++i) fill(tensors_[i].tensor, tensors_[i], chosen_[i]);
+}
+
+void Loader::fill(const at::Tensor& local, const ModelTensor& tensor, const Parts& parts) const {
+  for (const TensorName& part : parts) read_slices(reader_, part, local, tensor.placement);
+}
+
+bool Loader::misfit(const std::string& kind, const std::string& text) {
+  problems_[kind].push_back(text);
+  return false;
+}
+
+bool Loader::fits(const ModelTensor& tensor, const Parts& parts) {
+  if (tensor.tensor.layout() != at::kStrided ||
+      at::has_internal_overlap(tensor.tensor) == at::MemOverlap::Yes) {
+    return misfit("sparse or expanded in the model, so it cannot be filled",
+                  "`" + tensor.name() + "`");
+  }
+  const auto whole = whole_shape(tensor.tensor.sizes(), tensor.placement);
+  const int64_t rows = whole.empty() ? 1 : whole[0];
+  std::multimap<int64_t, int64_t> spans;  // first row to length
+  for (const TensorName& part : parts) {
+    const auto& stored = reader_.tensors().at(part.stored);
+    const auto dtype = scalar_type_of(stored.dtype);
+    const auto ours = tensor.tensor.scalar_type();
+    if (!dtype || (dtype != ours && !(at::isFloatingType(*dtype) && at::isFloatingType(ours)))) {
+      return misfit("of another dtype", concat(show(part), " is ", stored.dtype, ", not ", ours));
+    }
+    auto shape = stored.shape;
+    if (part.transpose) std::reverse(shape.begin(), shape.end());
+    auto expected = whole;
+    if (part.first_row && !shape.empty() && !whole.empty()) expected[0] = shape[0];
+    const bool possible =
+        !(part.transpose && shape.size() != 2) && !(part.first_row && shape.empty());
+    if (shape != expected || !possible) {
+      return misfit("misshapen", concat(show(part), " is ", at::IntArrayRef(shape),
+                                        part.transpose ? " once transposed" : "",
+                                        ", but the model has ", at::IntArrayRef(whole)));
+    }
+    spans.emplace(part.first_row.value_or(0), shape.empty() ? 1 : shape[0]);
+  }
+  int64_t covered = 0;
+  for (const auto& [first, length] : spans) {
+    covered = first == covered && length <= rows - covered ? first + length : -1;
+    if (covered < 0) break;
+  }
+  if (covered == rows) return true;
+  return misfit("misshapen", concat("the ", parts.size(), " tensors given for `", parts[0].name,
+                                    "` do not fill its ", rows, " rows exactly once"));
+}
+
+void Loader::check_tie(const ModelTensor& tensor, const std::vector<Parts>& copies) {
+  const auto read = [&](const Parts& parts) {
+    at::Tensor values = at::empty(tensor.tensor.sizes(), tensor.tensor.dtype());
+    fill(values, tensor, parts);
+    return values;
+  };
+  const at::Tensor first = read(copies[0]);
+  for (size_t i = 1; i < copies.size(); ++i) {
+    if (first.equal(read(copies[i]))) continue;
+    misfit("tied in the model, but different", show(copies[0][0]) + " and " + show(copies[i][0]));
+  }
+}
+
+std::string Loader::list_problems() const {
+  constexpr size_t kMostListed = 20;
+  std::string text;
+  for (auto [kind, list] : problems_) {
+    text += concat("\n  ", kind, " (", list.size(), "):");
+    if (list.size() > kMostListed) {
+      list.resize(kMostListed);
+      list.emplace_back("...");
+    }
+    text += "\n    " + join(list, "\n    ");
+  }
+  return text;
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+
+#include "layers/model/model_tensors.h"
+#include "safetensors/reader.h"
+#include "shardwise/training/safetensors.h"
+
+namespace shardwise::detail {
+
+/// Matches a file's tensors with those that are to be filled. It does not communicate.
+class Loader {
+ public:
+  /// Changes nothing. Throws one `CheckpointError` that lists all that does not fit, between
+  /// `heading` and `remedy`.
+  Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors,
+         const TensorNames& names, const std::string& heading, const std::string& remedy);
+
+  void load() const;
+
+ private:
+  using Parts = std::vector<TensorName>;  // that make up one tensor
+
+  void fill(const at::Tensor& local, const ModelTensor& tensor, const Parts& parts) const;
+  bool misfit(const std::string& kind, const std::string& text);
+  /// Whether `parts` make up exactly the whole tensor.
+  bool fits(const ModelTensor& tensor, const Parts& parts);
+  void check_tie(const ModelTensor& tensor, const std::vector<Parts>& copies);
+  std::string list_problems() const;
+
+  const SafetensorsReader& reader_;
+  std::vector<ModelTensor> tensors_;
+  std::vector<Parts> chosen_;  // for each of tensors_
+  std::map<std::string, std::vector<std::string>> problems_;
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,44 @@
+#include "training/checkpoint/replica_drift.h"
+
+#include "parallel/sharding/split.h"
+#include "training/checkpoint/all_ranks.h"
+
+namespace shardwise::detail {
+
+at::Tensor packed_on_host(const at::Tensor& x) {
+  return x.detach().resolve_conj().resolve_neg().contiguous().cpu();
+}
+
+std::string_view bytes_of_packed(const at::Tensor& packed) {
+  return {static_cast<const char*>(packed.data_ptr()), packed.nbytes()};
+}
+
+std::vector<int> find_drifted_ranks(const std::vector<ModelTensor>& tensors,
+                                    const ProcessGroupManager& groups) {
+  std::vector<std::vector<Group>> replica_axes(tensors.size(), groups.axes());
+  const at::Tensor mine = at::zeros({std::ssize(tensors)}, at::kLong);
+  on_all_ranks(groups, [&] {
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      std::erase_if(replica_axes[i],
+                    [&](const Group& axis) { return is_split_over(tensors[i].placement, axis); });
+      if (replica_axes[i].empty()) continue;
+      const size_t hash =
+          std::hash<std::string_view>()(bytes_of_packed(packed_on_host(tensors[i].tensor)));
+      mine.data_ptr<int64_t>()[i] = static_cast<int64_t>(hash);
+    }
+  });
+  const at::Tensor all = gather_from_all_ranks(mine, groups);
+  const auto hashes = all.accessor<int64_t, 2>();
+
+  std::vector<int> drifted(tensors.size());
+  for (int64_t i = 0; i < std::ssize(tensors); ++i) {
+    for (int rank = groups.world().size() - 1; rank > 0; --rank) {
+      int first = rank;
+      for (const Group& axis : replica_axes[i]) first = first_along(first, axis);
+      if (hashes[rank][i] != hashes[first][i]) drifted[i] = rank;
+    }
+  }
+  return drifted;
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,167 @@
+#include "training/checkpoint/save_plan.h"
+
+#include <set>
+
+#include "parallel/sharding/split.h"
+#include "safetensors/save_folder.h"
+#include "training/checkpoint/dtype_names.h"
+#include "training/checkpoint/name_rules.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+constexpr int64_t kPieceBytes = 4 << 20;
+
+/// The source's dimensions in the order in which the file has them.
+std::vector<int64_t> stored_dims(const Outgoing& tensor) {
+  std::vector<int64_t> dims(tensor.window.lengths.size());
+  std::iota(dims.begin(), dims.end(), 0);
+  if (tensor.transpose) std::reverse(dims.begin(), dims.end());
+  return dims;
+}
+
+void add_parts(const ModelTensor& source, const std::vector<TensorName>& places,
+               std::vector<Outgoing>& all) {
+  for (size_t i = 0; i < places.size(); ++i) {
+    Outgoing part = whole_outgoing(source, places[i].stored, false);
+    auto& [starts, lengths] = part.window;
+    part.transpose = places[i].transpose;
+    if (part.transpose && lengths.size() != 2) {
+      throw CheckpointError("`" + source.name() +
+                            "` is no matrix, so it cannot be transposed; mend `names`");
+    }
+    if (const auto first = places[i].first_row) {
+      if (lengths.empty() || places.front().first_row != 0 ||
+          *places.back().first_row > lengths[0]) {
+        throw CheckpointError("the parts of `" + source.name() +
+                              "` must start at row 0 and lie within it; mend `names`");
+      }
+      starts[0] = *first;
+      lengths[0] = (i + 1 < places.size() ? *places[i + 1].first_row : lengths[0]) - *first;
+    }
+    all.push_back(std::move(part));
+  }
+}
+
+/// Cuts along the file's first dimension that is longer than 1, so each piece is one run of bytes.
+void add_pieces(const Outgoing& tensor, uint64_t offset, std::vector<Piece>& pieces) {
+  if (tensor.bytes() == 0) return;
+  const auto dims = stored_dims(tensor);
+  const auto dim = std::find_if(dims.begin(), dims.end(),
+                                [&](int64_t one) { return tensor.window.lengths[one] > 1; });
+  if (dim == dims.end()) return pieces.push_back({&tensor, tensor.window, offset});
+  const int64_t rows = tensor.window.lengths[*dim];
+  const int64_t row_bytes = tensor.bytes() / rows;
+  const int64_t step = std::max<int64_t>(1, kPieceBytes / row_bytes);
+  for (int64_t row = 0; row < rows; row += step) {
+    Window window = tensor.window;
+    window.starts[*dim] += row;
+    window.lengths[*dim] = std::min(step, rows - row);
+    pieces.push_back({&tensor, std::move(window), offset + row * row_bytes});
+  }
+}
+
+/// Lays one file out, and returns its header and where each tensor starts.
+std::string lay_out(std::vector<const Outgoing*> tensors,
+                    std::map<const Outgoing*, uint64_t>& offsets) {
+  // The widest elements first, so that every tensor is aligned.
+  std::stable_sort(tensors.begin(), tensors.end(), [](const Outgoing* one, const Outgoing* other) {
+    return one->source.tensor.element_size() > other->source.tensor.element_size();
+  });
+  std::map<std::string, StoredTensor> entries;
+  uint64_t end = 0;
+  for (const Outgoing* tensor : tensors) {
+    StoredTensor& entry = entries[tensor->stored];
+    entry = {*stored_dtype_of(tensor->source.tensor.scalar_type()), {}, end, end + tensor->bytes()};
+    for (const int64_t dim : stored_dims(*tensor))
+      entry.shape.push_back(tensor->window.lengths[dim]);
+    end = entry.end;
+  }
+  std::string header = format_header(entries);
+  for (const Outgoing* tensor : tensors)
+    offsets[tensor] = header.size() + entries[tensor->stored].begin;
+  return header;
+}
+
+}  // namespace
+
+int64_t Outgoing::bytes() const {
+  return c10::multiply_integers(window.lengths) * source.tensor.element_size();
+}
+
+Outgoing whole_outgoing(const ModelTensor& source, const std::string& stored, bool is_state) {
+  const at::Tensor& values = source.tensor;
+  if (values.layout() != at::kStrided || values.is_nested() || values.is_meta()) {
+    throw CheckpointError("`" + source.name() +
+                          "` is sparse, nested or without storage; make it dense");
+  }
+  if (!stored_dtype_of(values.scalar_type())) {
+    throw CheckpointError(concat("`", source.name(), "` is ", values.scalar_type(),
+                                 ", which safetensors cannot hold; keep it in another dtype"));
+  }
+  return {source,
+          stored,
+          {std::vector<int64_t>(values.dim()), whole_shape(values.sizes(), source.placement)},
+          false,
+          is_state};
+}
+
+std::vector<Outgoing> list_outgoing(const SaveContents& contents, Manifest& manifest) {
+  std::vector<Outgoing> all;
+  for (const ModelTensor& weight : contents.weights) {
+    std::string written;
+    for (const std::string& name : weight.names) {
+      const auto places = places_in_file(contents.names, name);
+      if (places.empty()) continue;
+      if (written.empty()) {
+        add_parts(weight, places, all);
+        written = places.front().stored;
+      } else if (places.front().stored != written) {
+        manifest.tied[places.front().stored] = written;
+      }
+    }
+  }
+  std::set<std::string> names = {"__metadata__"};
+  for (const Outgoing& tensor : all) {
+    if (!names.insert(tensor.stored).second) {
+      throw CheckpointError("the name `" + tensor.stored + "` is taken, so `" +
+                            tensor.source.name() + "` needs another");
+    }
+  }
+  for (const ModelTensor& state : contents.state)
+    all.push_back(whole_outgoing(state, state.name(), true));
+  return all;
+}
+
+std::vector<WriterPlan> plan_writers(const std::vector<Outgoing>& tensors, int world_size,
+                                     Manifest& manifest) {
+  const int count = std::min(world_size, kMaxWriters);
+  std::vector<std::vector<const Outgoing*>> shares(count);
+  std::vector<int64_t> loads(count);
+  for (const Outgoing& tensor : tensors) {
+    const auto writer =
+        tensor.from_first_rank ? 0 : std::min_element(loads.begin(), loads.end()) - loads.begin();
+    shares[writer].push_back(&tensor);
+    loads[writer] += tensor.bytes();
+    (tensor.is_state ? manifest.state : manifest.weights)[tensor.stored] =
+        saved_file_name(manifest.id, static_cast<int>(writer), tensor.is_state);
+    if (!tensor.is_state) manifest.weight_bytes += tensor.bytes();
+  }
+
+  std::vector<WriterPlan> plans;
+  for (int writer = 0; writer < count; ++writer) {
+    WriterPlan plan{static_cast<int>(int64_t{writer} * world_size / count)};  // spread over hosts
+    std::map<const Outgoing*, uint64_t> offsets;
+    for (const bool is_state : {false, true}) {
+      std::vector<const Outgoing*> in_file = shares[writer];
+      std::erase_if(in_file, [&](const Outgoing* tensor) { return tensor->is_state != is_state; });
+      if (!in_file.empty()) plan.headers.at(is_state ? 1 : 0) = lay_out(in_file, offsets);
+    }
+    for (const Outgoing* tensor : shares[writer]) add_pieces(*tensor, offsets[tensor], plan.pieces);
+    plans.push_back(std::move(plan));
+  }
+  return plans;
+}
+
+}  // namespace shardwise::detail

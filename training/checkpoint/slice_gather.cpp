@@ -1,0 +1,89 @@
+#include "training/checkpoint/slice_gather.h"
+
+#include <map>
+
+#include "parallel/sharding/split.h"
+#include "shardwise/parallel/collectives.h"
+#include "training/checkpoint/all_ranks.h"
+
+namespace shardwise::detail {
+namespace {
+
+/// What `rank` holds of the window along the split. The runs follow each other in its own part.
+std::vector<Run> runs_within(const Split& split, int rank, const Window& window) {
+  const int64_t first = window.starts[split.dim];
+  const int64_t end = first + window.lengths[split.dim];
+  std::vector<Run> runs;
+  for (const Run& run : runs_of(split, rank)) {
+    const int64_t start = std::max(run.whole, first);
+    const int64_t length = std::min(run.whole + run.length, end) - start;
+    if (length > 0) runs.push_back({start, run.local + start - run.whole, length});
+  }
+  return runs;
+}
+
+int64_t total_length(const std::vector<Run>& runs) {
+  int64_t length = 0;
+  for (const Run& run : runs) length += run.length;
+  return length;
+}
+
+at::Tensor own_part(const ModelTensor& tensor, const Window& window) {
+  std::vector<int64_t> starts = window.starts;
+  std::vector<int64_t> lengths = window.lengths;
+  for (const Split& split : tensor.placement) {
+    const auto runs = runs_within(split, split.group.rank(), window);
+    starts[split.dim] = runs.empty() ? 0 : runs.front().local;
+    lengths[split.dim] = total_length(runs);
+  }
+  at::Tensor part = tensor.tensor.detach();
+  for (int64_t dim = 0; dim < part.dim(); ++dim) part = part.narrow(dim, starts[dim], lengths[dim]);
+  return part;
+}
+
+at::Tensor join_along(const at::Tensor& part, const Split& split, const Window& window, int root) {
+  std::vector<int64_t> lengths;
+  std::map<int64_t, std::pair<int64_t, int64_t>> arrived;  // by place in the whole: offset, length
+  int64_t offset = 0;
+  for (int rank = 0; rank < split.group.size(); ++rank) {
+    const auto runs = runs_within(split, rank, window);
+    lengths.push_back(total_length(runs));
+    for (const Run& run : runs)
+      arrived[run.whole] = {std::exchange(offset, offset + run.length), run.length};
+  }
+  at::Tensor joined = gather(part, split.dim, root, split.group, Partition::from_sizes(lengths));
+  if (!joined.defined() || split.segments.size() <= 1 || arrived.empty()) return joined;
+  std::vector<at::Tensor> in_order;
+  in_order.reserve(arrived.size());
+  for (const auto& run : arrived)
+    in_order.push_back(joined.narrow(split.dim, run.second.first, run.second.second));
+  return at::cat(in_order, split.dim);
+}
+
+}  // namespace
+
+at::Tensor gather_window(const ModelTensor& tensor, const Window& window, int writer,
+                         const ProcessGroupManager& groups) {
+  // Whether `rank` lies where the writer does on all the axes that `counts` picks.
+  const auto is_in_line = [&](int rank, const auto& counts) {
+    return std::all_of(groups.axes().begin(), groups.axes().end(), [&](const Group& axis) {
+      return coordinate_of(rank, axis) == coordinate_of(writer, axis) || !counts(axis);
+    });
+  };
+  if (!is_in_line(groups.world().rank(),
+                  [&](const Group& axis) { return !is_split_over(tensor.placement, axis); })) {
+    return {};
+  }
+  at::Tensor part = own_part(tensor, window);
+  for (const Split& split : tensor.placement) {
+    const auto& members = split.group.ranks();
+    const auto root = std::find_if(members.begin(), members.end(), [&](int rank) {
+      return is_in_line(rank, [&](const Group& axis) { return is_split_over({split}, axis); });
+    });
+    part = join_along(part, split, window, static_cast<int>(root - members.begin()));
+    if (!part.defined()) break;
+  }
+  return part;
+}
+
+}  // namespace shardwise::detail

@@ -1,0 +1,183 @@
+#include "training/data_parallel/buckets.h"
+
+#include <ATen/Functions.h>
+#include <c10/util/accumulate.h>
+
+#include "parallel/collectives/sparse_sum.h"
+#include "parallel/groups/call_signature.h"
+#include "parallel/sharding/split.h"
+#include "shardwise/parallel/collectives.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+/// Without overlap, a bucket only has to be large enough to make a call's fixed cost small.
+constexpr int64_t kPlainBucketBytes = 4 << 20;
+constexpr int64_t kShmBucketBytes = 64 << 10;
+
+std::string bucket_key(const ModelTensor& entry) {
+  std::string kind = concat(entry.tensor.scalar_type(), " ", entry.tensor.device());
+  for (const Split& split : entry.placement) kind += " " + split.group.name();
+  return kind;
+}
+
+/// A shard's size if the split were even, which is the same number on every rank.
+int64_t typical_bytes(const ModelTensor& entry) {
+  int64_t values = c10::multiply_integers(whole_shape(entry.tensor.sizes(), entry.placement));
+  for (const Split& split : entry.placement) values /= split.group.size();
+  return values * entry.tensor.element_size();
+}
+
+/// The parameter's own gradient, made dense first if it is sparse or missing.
+const at::Tensor& dense_gradient(const at::Tensor& parameter) {
+  const Gradient kind = gradient_of(parameter);
+  if (kind == Gradient::None) parameter.mutable_grad() = at::zeros_like(parameter);
+  if (kind == Gradient::Sparse) parameter.mutable_grad() = parameter.grad().to_dense();
+  return parameter.grad();
+}
+
+void average_sparse(const at::Tensor& parameter, const Group& data) {
+  at::Tensor& gradient = parameter.mutable_grad();
+  const int64_t sparse_dims =
+      all_reduce(at::scalar_tensor(gradient.defined() ? gradient.sparse_dim() : 0, at::kLong), data,
+                 ReduceOp::Max)
+          .item<int64_t>();
+  if (!gradient.defined()) {
+    gradient = at::empty({0}, parameter.options().layout(at::kSparse));
+    gradient.sparse_resize_and_clear_(parameter.sizes(), sparse_dims,
+                                      parameter.dim() - sparse_dims);
+  }
+  gradient = sparse_sum(gradient, data).div_(data.size());
+}
+
+}  // namespace
+
+Parameters replicated_over_data(ModuleRef model, const ProcessGroupManager& groups) {
+  refuse_id_dependent_options(model.get(), groups.data());
+  Parameters parameters = model_parameters(model);
+  for (const ModelTensor& entry : parameters) {
+    if (groups.data().size() == 1 || !is_split_over(entry.placement, groups.data())) continue;
+    throw ConfigError(concat("`", entry.name(), "` is split over `data` (",
+                             describe(entry.placement),
+                             "), so its gradient cannot be averaged there; split it over a model "
+                             "axis, such as `tensor`"));
+  }
+  return parameters;
+}
+
+Gradient gradient_of(const at::Tensor& parameter) {
+  if (!parameter.requires_grad() || !parameter.grad().defined()) return Gradient::None;
+  return parameter.grad().is_sparse() ? Gradient::Sparse : Gradient::Dense;
+}
+
+std::vector<Gradient> agree_on(std::vector<Gradient> local, const Group& data) {
+  const Caller caller("which parameters have gradients");
+  // A tensor that owns its memory: a failed call may write to it after we have gone.
+  const at::Tensor all = at::from_blob(local.data(), {std::ssize(local)}, at::kByte).clone();
+  all_reduce_(all, data, ReduceOp::Max);
+  std::copy_n(static_cast<const Gradient*>(all.data_ptr()), local.size(), local.begin());
+  return local;
+}
+
+std::vector<Bucket> Bucket::plan(const Parameters& parameters, const std::vector<bool>& wanted,
+                                 int64_t bucket_bytes) {
+  struct Filling {
+    size_t bucket;
+    int64_t bytes;
+  };
+  std::map<std::string, Filling> open;
+  std::vector<Bucket> buckets;
+  for (size_t index = parameters.size(); index-- > 0;) {
+    if (!wanted[index]) continue;
+    const int64_t bytes = typical_bytes(parameters[index]);
+    if (bytes > bucket_bytes) {  // the open bucket stays open for the small ones around it
+      buckets.emplace_back().members_.push_back(index);
+      continue;
+    }
+    auto [filling, is_new] = open.try_emplace(bucket_key(parameters[index]));
+    if (is_new || filling->second.bytes + bytes > bucket_bytes) {
+      filling->second = {buckets.size(), 0};
+      buckets.emplace_back();
+    }
+    buckets[filling->second.bucket].members_.push_back(index);
+    filling->second.bytes += bytes;
+  }
+  std::sort(buckets.begin(), buckets.end(), [](const Bucket& one, const Bucket& other) {
+    return one.members_.back() > other.members_.back();
+  });
+
+  for (Bucket& bucket : buckets) {
+    std::string contents;
+    for (const size_t index : bucket.members_) {
+      const at::Tensor& tensor = parameters[index].tensor;
+      contents += concat(parameters[index].name(), tensor.name(), tensor.sizes());
+    }
+    bucket.label_ = concat("the bucket of `", parameters[bucket.members_.back()].name(), "` and ",
+                           bucket.members_.size() - 1, " more (contents ", std::hex,
+                           Call{.operation = contents}.digest() >> 32, ")");
+  }
+  return buckets;
+}
+
+const at::Tensor& Bucket::pack(const Parameters& parameters) {
+  const c10::NoGradGuard no_grad;
+  if (!flat_.defined()) {
+    int64_t values = 0;
+    for (const size_t index : members_) values += parameters[index].tensor.numel();
+    flat_ = at::empty({values}, parameters[members_.front()].tensor.options());
+  }
+  int64_t offset = 0;
+  for (const size_t index : members_) {
+    const at::Tensor& parameter = parameters[index].tensor;
+    const at::Tensor slot = flat_.narrow(0, offset, parameter.numel()).view(parameter.sizes());
+    offset += parameter.numel();
+    const Gradient gradient = gradient_of(parameter);
+    if (gradient == Gradient::Dense) {
+      slot.copy_(parameter.grad());
+    } else {
+      slot.zero_();
+      if (gradient == Gradient::Sparse) slot.add_(parameter.grad());
+    }
+  }
+  return flat_;
+}
+
+void Bucket::unpack(const Parameters& parameters, const std::vector<Gradient>& agreed) const {
+  const c10::NoGradGuard no_grad;
+  int64_t offset = 0;
+  for (const size_t index : members_) {
+    const at::Tensor& parameter = parameters[index].tensor;
+    const at::Tensor slot = flat_.narrow(0, offset, parameter.numel()).view(parameter.sizes());
+    offset += parameter.numel();
+    if (agreed[index] != Gradient::Dense) continue;
+    if (gradient_of(parameter) != Gradient::Dense)
+      parameter.mutable_grad() = at::empty_like(parameter);
+    parameter.mutable_grad().copy_(slot);
+  }
+}
+
+void average_now(const Parameters& parameters, const std::vector<Gradient>& agreed,
+                 const Group& data) {
+  std::vector<bool> dense;
+  dense.reserve(agreed.size());
+  for (const Gradient gradient : agreed) dense.push_back(gradient == Gradient::Dense);
+  for (Bucket& planned : Bucket::plan(
+           parameters, dense, data.backend() == "shm" ? kShmBucketBytes : kPlainBucketBytes)) {
+    Bucket bucket = std::move(planned);  // so that one flat tensor exists at a time
+    const Caller caller(bucket.label());
+    if (bucket.members().size() == 1) {
+      all_reduce_(dense_gradient(parameters[bucket.members()[0]].tensor), data, ReduceOp::Mean);
+      continue;
+    }
+    all_reduce_(bucket.pack(parameters), data, ReduceOp::Mean);
+    bucket.unpack(parameters, agreed);
+  }
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    if (agreed[index] != Gradient::Sparse) continue;
+    const Caller caller(parameters[index].name());
+    average_sparse(parameters[index].tensor, data);
+  }
+}
+
+}  // namespace shardwise::detail

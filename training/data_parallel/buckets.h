@@ -1,0 +1,61 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "layers/model/model_tensors.h"
+#include "shardwise/parallel/process_group_manager.h"
+
+// What `sync_gradients` and `DistributedDataParallel` share.
+namespace shardwise::detail {
+
+using Parameters = std::vector<ModelTensor>;
+
+/// What a parameter's gradient is like. Where ranks differ, the greatest counts.
+enum class Gradient : uint8_t {
+  None,
+  Sparse,
+  Dense,
+  Late  // no bucket holds its final value
+};
+
+/// The model's parameters. Throws if one is split over `data`, since no mean applies to that.
+Parameters replicated_over_data(ModuleRef model, const ProcessGroupManager& groups);
+
+Gradient gradient_of(const at::Tensor& parameter);
+/// The greatest of every rank's `local`, for each parameter.
+std::vector<Gradient> agree_on(std::vector<Gradient> local, const Group& data);
+
+/// Dense gradients that travel as one message.
+class Bucket {
+ public:
+  /// Cuts the parameters that are `wanted` into buckets, in the order in which backward is likely
+  /// to finish them: last parameter first.
+  ///
+  /// A bucket holds one dtype and one placement. Gloo's rounding depends on a value's offset, so
+  /// this keeps a replicated value at one offset on every rank, whatever its neighbours' shards.
+  static std::vector<Bucket> plan(const Parameters& parameters, const std::vector<bool>& wanted,
+                                  int64_t bucket_bytes);
+
+  /// Indices into the parameters.
+  const std::vector<size_t>& members() const { return members_; }
+  /// Says which parameters these are, so that ranks' buckets cannot be mixed up.
+  const std::string& label() const { return label_; }
+
+  /// The local gradients in one flat tensor, with zeros for those that are missing.
+  const at::Tensor& pack(const Parameters& parameters);
+  /// Copies the flat tensor's values into the gradients that are agreed to be `Dense`.
+  void unpack(const Parameters& parameters, const std::vector<Gradient>& agreed) const;
+
+ private:
+  std::vector<size_t> members_;
+  std::string label_;
+  at::Tensor flat_;
+};
+
+/// Averages the gradients that are `Dense` bucket by bucket, and then the `Sparse` ones. One that
+/// fills a bucket is not copied.
+void average_now(const Parameters& parameters, const std::vector<Gradient>& agreed,
+                 const Group& data);
+
+}  // namespace shardwise::detail

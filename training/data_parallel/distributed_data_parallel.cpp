@@ -1,0 +1,176 @@
+// Buckets go in one order on every rank: each as soon as it and all before it are ready, and the
+// rest when backward ends. Only then do the ranks compare which gradients exist, so a parameter
+// that some rank never used costs no waiting in between. Gradients stay local until that point,
+// and whatever the buckets got wrong (a sparse gradient, or one that changed after it was sent) is
+// averaged from them afterwards. Without overlap there are no such buckets, and so all are.
+
+#include "shardwise/training/distributed_data_parallel.h"
+
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <mutex>
+
+#include "parallel/groups/communicator_factory.h"
+#include "shardwise/parallel/collectives.h"
+#include "training/data_parallel/buckets.h"
+#include "training/end_of_backward.h"
+
+namespace shardwise {
+
+using detail::Gradient;
+
+struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> {
+  /// Runs after a gradient has been added to its parameter. It stays with the tensor, so it
+  /// survives `to()` and freezing.
+  struct Hook : torch::autograd::PostAccumulateGradHook {
+    Hook(Reducer& reducer, size_t index) : reducer(reducer), index(index) {}
+    void operator()(const at::Tensor&) override { reducer.on_gradient(index); }
+    Reducer& reducer;
+    size_t index;
+  };
+
+  /// One backward pass. The autograd engine owns it, so a pass that throws takes it along.
+  struct Pass {
+    std::vector<bool> arrived;
+    std::vector<bool> sent;
+    std::vector<bool> late;
+    std::vector<Pending<>> started;  // one for each of the first buckets
+  };
+
+  /// What the plan depends on, for each parameter: wanted, dtype, device and size.
+  using Shapes = std::vector<std::tuple<bool, at::ScalarType, c10::Device, int64_t>>;
+
+  void on_gradient(size_t index) {
+    const std::lock_guard lock(mutex);
+    if (guards > 0) return;
+    std::shared_ptr<Pass> pass = current.lock();
+    if (!pass) pass = begin();
+    pass->arrived[index] = true;
+    pass->late[index] = pass->sent[index];
+    while (pass->started.size() < buckets.size()) {
+      const auto& members = buckets[pass->started.size()].members();
+      if (!std::all_of(members.begin(), members.end(),
+                       [&](size_t i) { return pass->arrived[i]; })) {
+        break;
+      }
+      start_next(*pass);
+    }
+  }
+
+  std::shared_ptr<Pass> begin() {
+    // After a pass that threw, its buckets may still be in flight: take new ones.
+    replan(/*force=*/unfinished);
+    unfinished = true;
+    const std::vector<bool> none(parameters.size());
+    auto pass = std::make_shared<Pass>(Pass{none, none, none, {}});
+    current = pass;
+    detail::at_end_of_backward([self = shared_from_this(), pass] { self->finish(*pass); });
+    return pass;
+  }
+
+  /// Follows parameters that were frozen, thawed, cast or moved, or turned out to be sparse.
+  void replan(bool force) {
+    Shapes now;
+    std::vector<bool> wanted;
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      const at::Tensor& tensor = parameters[i].tensor;
+      wanted.push_back(group.channel().overlaps() && tensor.requires_grad() && !sparse[i]);
+      now.emplace_back(wanted.back(), tensor.scalar_type(), tensor.device(), tensor.numel());
+    }
+    if (!force && now == planned_for) return;
+    buckets = detail::Bucket::plan(parameters, wanted, bucket_bytes);
+    planned_for = std::move(now);
+  }
+
+  void start_next(Pass& pass) {
+    detail::Bucket& bucket = buckets[pass.started.size()];
+    const detail::Caller caller("DistributedDataParallel > " + bucket.label());
+    pass.started.push_back(all_reduce_async_(bucket.pack(parameters), group, ReduceOp::Mean));
+    for (const size_t index : bucket.members()) pass.sent[index] = true;
+  }
+
+  void finish(Pass& pass) {
+    const std::lock_guard lock(mutex);
+    current.reset();
+    while (pass.started.size() < buckets.size()) start_next(pass);
+    for (const auto& pending : pass.started) pending.wait();
+
+    const detail::Caller caller("DistributedDataParallel");
+    std::vector<Gradient> agreed;
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      agreed.push_back(detail::gradient_of(parameters[i].tensor));
+      if (pass.late[i] || (agreed[i] == Gradient::Dense && !pass.sent[i]))
+        agreed[i] = Gradient::Late;
+    }
+    agreed = detail::agree_on(agreed, group);
+    for (const detail::Bucket& bucket : buckets) bucket.unpack(parameters, agreed);
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      if (agreed[i] != Gradient::None) sparse[i] = agreed[i] == Gradient::Sparse;
+      if (agreed[i] == Gradient::Dense) agreed[i] = Gradient::None;
+      if (agreed[i] == Gradient::Late) agreed[i] = Gradient::Dense;
+    }
+    detail::average_now(parameters, agreed, group);
+    unfinished = false;
+  }
+
+  Group group;
+  int64_t bucket_bytes = 0;
+  detail::Parameters parameters;  // none when there is one copy of the model
+  std::vector<bool> sparse;       // as last agreed
+
+  std::mutex mutex;  // backward has a thread for each device
+  Shapes planned_for;
+  std::vector<detail::Bucket> buckets;
+  std::weak_ptr<Pass> current;
+  bool unfinished = false;
+  std::atomic<int> guards = 0;
+};
+
+DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessGroupManager& groups,
+                                                 int64_t bucket_bytes)
+    : reducer_(std::make_shared<Reducer>()) {
+  namespace autograd = torch::autograd::impl;
+  if (bucket_bytes < 1) throw ConfigError("DistributedDataParallel: give 1 or more bucket bytes");
+  if (groups.data().size() == 1) return;
+  const detail::Caller caller("DistributedDataParallel");
+  auto parameters = detail::replicated_over_data(model, groups);
+  for (const auto& entry : parameters) {
+    if (!autograd::get_autograd_meta(entry.tensor) ||
+        !autograd::post_acc_grad_hooks(entry.tensor)) {
+      continue;
+    }
+    throw ConfigError("`" + entry.name() +
+                      "` already has a DistributedDataParallel, or another hook after gradient "
+                      "accumulation; remove that, or call sync_gradients");
+  }
+  detail::check_same_model(parameters, groups.data());
+
+  // A channel of its own: ranks may start a bucket before or after the model's own calls on `data`.
+  reducer_->group = detail::open_sibling(groups.data(), "data (gradient buckets)");
+  reducer_->bucket_bytes = bucket_bytes;
+  reducer_->sparse.resize(parameters.size());
+  reducer_->parameters = std::move(parameters);
+  for (size_t i = 0; i < reducer_->parameters.size(); ++i) {
+    autograd::set_post_acc_grad_hooks(reducer_->parameters[i].tensor,
+                                      std::make_unique<Reducer::Hook>(*reducer_, i));
+  }
+}
+
+DistributedDataParallel::~DistributedDataParallel() {
+  if (!reducer_) return;
+  for (const auto& entry : reducer_->parameters) {
+    torch::autograd::impl::set_post_acc_grad_hooks(entry.tensor, nullptr);
+  }
+}
+
+DistributedDataParallel::NoSync::NoSync(std::shared_ptr<Reducer> reducer)
+    : reducer_(std::move(reducer)) {
+  ++reducer_->guards;
+}
+
+DistributedDataParallel::NoSync::~NoSync() {
+  if (reducer_) --reducer_->guards;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,17 @@
+#include "parallel/groups/call_signature.h"
+#include "shardwise/training/gradients.h"
+#include "training/data_parallel/buckets.h"
+
+namespace shardwise {
+
+void sync_gradients(ModuleRef model, const ProcessGroupManager& groups) {
+  if (groups.data().size() == 1) return;
+  const detail::Caller caller("sync_gradients");
+  const auto parameters = detail::replicated_over_data(model, groups);
+  std::vector<detail::Gradient> local;
+  local.reserve(parameters.size());
+  for (const auto& entry : parameters) local.push_back(detail::gradient_of(entry.tensor));
+  detail::average_now(parameters, detail::agree_on(local, groups.data()), groups.data());
+}
+
+}  // namespace shardwise

@@ -1,0 +1,263 @@
+#include "shardwise/training/verify.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/ScopeExit.h>
+
+#include "layers/model/model_tensors.h"
+#include "parallel/collectives/rng_state.h"
+#include "parallel/groups/call_signature.h"
+#include "parallel/sharding/split.h"
+#include "shardwise/layers/model_state.h"
+#include "shardwise/parallel/collectives.h"
+#include "shardwise/training/gradients.h"
+#include "training/verify/diagnosis.h"
+#include "util/text.h"
+
+namespace shardwise {
+namespace detail {
+namespace {
+
+using at::Tensor;
+
+double tolerance_for(const std::vector<ModelTensor>& parameters, const Tensor& loss) {
+  int64_t bytes = loss.element_size();
+  for (const ModelTensor& entry : parameters) {
+    if (!entry.tensor.requires_grad()) continue;
+    bytes =
+        std::min<int64_t>(bytes, at::elementSize(c10::toRealValueType(entry.tensor.scalar_type())));
+  }
+  return bytes >= 8 ? 1e-8 : bytes == 4 ? 1e-3 : 0.05;
+}
+
+/// The first tensor that the two models do not both have, in one whole shape; or nothing.
+std::string find_misfit(const std::vector<ModelTensor>& split,
+                        const std::vector<ModelTensor>& twin) {
+  for (size_t i = 0; i < std::max(split.size(), twin.size()); ++i) {
+    const std::string& name = (i < split.size() ? split : twin)[i].name();
+    if (i >= split.size() || i >= twin.size() || name != twin[i].name()) {
+      return name +
+             "\nis not in both models at the same place; register the same names on every layout";
+    }
+    const auto whole = whole_shape(split[i].tensor.sizes(), split[i].placement);
+    if (twin[i].tensor.sizes().equals(whole)) continue;
+    return concat(name, "\nhas the shape ", at::IntArrayRef(whole), ", but ",
+                  twin[i].tensor.sizes(),
+                  " in one process; if it is split, declare its placement with sw::Sharded");
+  }
+  return {};
+}
+
+/// A bias of zeros hides that it is added twice, and a weight of zeros hides every gradient before
+/// it. So those get other values first.
+void copy_weights(const std::vector<ModelTensor>& split, const std::vector<ModelTensor>& twin) {
+  const auto generator = at::detail::createCPUGenerator(1);
+  for (size_t i = 0; i < split.size(); ++i) {
+    const Caller name(split[i].name());
+    Tensor whole = whole_tensor(split[i].tensor, split[i].placement);
+    if (split[i].tensor.requires_grad() && !whole.any().item<bool>()) {
+      whole = 0.1 * at::randn(whole.sizes(), generator);
+      split[i].tensor.detach().copy_(local_part(whole, split[i].placement));
+    }
+    twin[i].tensor.detach().copy_(whole);
+  }
+}
+
+class Verification {
+ public:
+  Verification(const std::function<Trial(const ProcessGroupManager&)>& make,
+               const ProcessGroupManager& groups)
+      : groups_(groups),
+        alone_(ProcessGroupManager::alone(groups.layout(), groups.device())),
+        random_(shared_random_state()),
+        split_(from_the_start([&] { return make(groups_); })),
+        twin_(from_the_start([&] { return make(alone_); })) {}
+
+  VerifyReport run(std::optional<double> tolerance) {
+    const auto tensors = model_tensors(split_.model);
+    const auto twins = model_tensors(twin_.model);
+    for (const ModelTensor& entry : twins) {
+      if (!entry.placement.empty()) refuse_captured("make_model");
+    }
+    const std::string misfit = first_finding(find_misfit(tensors, twins), groups_);
+    if (!misfit.empty()) {
+      const size_t end = misfit.find('\n');
+      return {{{misfit.substr(0, end), misfit.substr(end + 1)}}};
+    }
+    sync_parameters(split_.model, groups_);
+    copy_weights(tensors, twins);
+
+    const Tensor loss = loss_of(split_);
+    loss.backward();
+    sync_gradients(split_.model, groups_);
+    const Tensor twin_loss = loss_of(twin_);
+    twin_loss.backward();
+
+    tolerance_ = tolerance.value_or(tolerance_for(model_parameters(twin_.model), twin_loss));
+    compare_losses(loss, twin_loss);
+    compare_gradients();
+    return report_;
+  }
+
+ private:
+  RandomState shared_random_state() const {
+    RandomState state({groups_.device()});
+    state.broadcast(groups_.world());
+    return state;
+  }
+
+  template <typename Step>
+  std::invoke_result_t<Step> from_the_start(const Step& step) const {
+    random_.restore();
+    return step();
+  }
+
+  [[noreturn]] static void refuse_captured(const std::string& function) {
+    throw Error("verify: " + function +
+                " used the job's groups for the one-process twin; use only the manager that is "
+                "passed in");
+  }
+
+  int64_t count_calls() const {
+    int64_t calls = groups_.world().counters().calls + groups_.model().counters().calls;
+    for (const Group& axis : groups_.axes()) calls += axis.counters().calls;
+    for (const auto& named : groups_.layout().groups)
+      calls += groups_.group(named.first).counters().calls;
+    return calls;
+  }
+
+  Tensor loss_of(const Trial& trial) const {
+    for (const Tensor& parameter : parameters(trial.model)) parameter.mutable_grad().reset();
+    const int64_t calls = count_calls();
+    Tensor loss = from_the_start(trial.loss);
+    if (&trial == &twin_ && count_calls() != calls) refuse_captured("make_model or compute_loss");
+    const bool usable = loss.defined() && loss.numel() == 1 && loss.requires_grad();
+    if (!first_finding(usable ? "" : "unusable", groups_).empty()) {
+      throw Error(
+          "verify: compute_loss must return one number that needs a gradient, on every rank; plain "
+          "collectives "
+          "detach, so use the primitives");
+    }
+    return loss;
+  }
+
+  bool are_close(double one, double other) const {
+    return std::abs(one - other) <= tolerance_ * (std::abs(other) + tolerance_);
+  }
+
+  void compare_losses(const Tensor& loss, const Tensor& twin_loss) {
+    const Tensor mine = loss.detach().to(at::kCPU, at::kDouble);
+    report_.loss = all_reduce(mine, groups_.world(), ReduceOp::Mean).item<double>();
+    report_.twin_loss = broadcast_(twin_loss.detach().cpu(), 0, groups_.world()).item<double>();
+    std::string uneven;
+    for (const Group& axis : groups_.axes()) {
+      if (axis.name() == "data") continue;
+      const auto mean = all_reduce(mine, axis, ReduceOp::Mean).item<double>();
+      if (std::isfinite(mean) && !are_close(mine.item<double>(), mean)) uneven = axis.name();
+    }
+    uneven = first_finding(uneven, groups_);
+    if (!uneven.empty()) {
+      report_.findings.push_back(
+          {"loss", "differs between the ranks of " + uneven +
+                       ": join their parts with reduce_from, gather_from or sw::mean, and give "
+                       "them the same samples"});
+    } else if (!are_close(report_.loss, report_.twin_loss)) {
+      report_.findings.push_back({"loss", concat("is ", report_.loss, ", but ", report_.twin_loss,
+                                                 " in one process: ", explain_loss())});
+    }
+  }
+
+  std::string explain_loss() const {
+    const std::string bias = find_repeated_bias(
+        model_parameters(split_.model), model_parameters(twin_.model),
+        [&] { return are_close(from_the_start(twin_.loss).item<double>(), report_.loss); },
+        groups_);
+    std::string found = first_finding(bias, groups_);
+    if (!found.empty()) return found;
+    return "the forward pass depends on the layout. Look for a missing sum, a plain mean over "
+           "unequal parts (sw::mean), stock batch statistics (sw::SyncBatchNorm), or stock "
+           "dropout (sw::Dropout)";
+  }
+
+  void compare_gradients() {
+    const auto parameters = model_parameters(split_.model);
+    const auto twins = model_parameters(twin_.model);
+    Tensor largest = at::zeros({}, at::kDouble);
+    for (const ModelTensor& entry : twins) {
+      const Tensor& gradient = entry.tensor.grad();
+      if (!gradient.defined()) continue;
+      largest = at::fmax(
+          largest, gradient.to_dense().abs().to(at::kCPU, at::kDouble).norm().nan_to_num(0, 0));
+    }
+    const GradientDiagnosis diagnosis(
+        groups_, tolerance_, broadcast_(largest, 0, groups_.world()).item<double>(), report_.ok());
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      if (!twins[i].tensor.requires_grad()) continue;
+      const Caller name(parameters[i].name());
+      std::string problem = diagnosis.problem(parameters[i], twins[i].tensor.grad());
+      if (problem == GradientDiagnosis::kTooSmall) {
+        report_.too_small.push_back(parameters[i].name());
+        continue;
+      }
+      if (!problem.empty()) report_.findings.push_back({parameters[i].name(), std::move(problem)});
+      ++report_.compared;
+    }
+  }
+
+  const ProcessGroupManager& groups_;
+  ProcessGroupManager alone_;
+  RandomState random_;
+  Trial split_;
+  Trial twin_;
+  double tolerance_ = 0;
+  VerifyReport report_;
+};
+
+}  // namespace
+
+VerifyReport verify_trials(const std::function<Trial(const ProcessGroupManager&)>& make,
+                           const ProcessGroupManager& groups, std::optional<double> tolerance) {
+  if (tolerance && !(*tolerance > 0 && *tolerance < 1)) {
+    throw Error("verify: give a tolerance above 0 and below 1");
+  }
+  const auto back = c10::make_scope_exit([now = RandomState({groups.device()})] { now.restore(); });
+  const at::AutoGradMode with_grad(true);
+  return Verification(make, groups).run(tolerance);
+}
+
+}  // namespace detail
+
+std::string VerifyReport::str() const {
+  constexpr size_t kMostNamed = 8;
+  const std::string unsure =
+      too_small.empty() ? ""
+                        : "Too small to tell from rounding: " + detail::join(too_small) + ".\n";
+  if (ok()) {
+    return detail::concat("verify: ok. The loss, ", loss, ", and ", compared,
+                          " gradients are those of one process.\n") +
+           unsure;
+  }
+  // A mistake spoils all that comes before it in the forward pass, so the last name is nearest.
+  std::vector<std::pair<std::string, std::vector<std::string>>> kinds;
+  for (const Finding& finding : findings) {
+    auto same = std::find_if(kinds.begin(), kinds.end(),
+                             [&](const auto& kind) { return kind.first == finding.problem; });
+    if (same == kinds.end()) same = kinds.insert(same, {finding.problem, {}});
+    same->second.push_back(finding.name);
+  }
+  std::string text = "verify: the model is not its one-process twin.\n";
+  for (auto& [problem, names] : kinds) {
+    if (names.size() > kMostNamed) {
+      const size_t hidden = names.size() - kMostNamed + 1;
+      names.erase(names.begin() + 2, names.begin() + 1 + static_cast<int64_t>(hidden));
+      names[1] = detail::concat("(", hidden, " more)");
+    }
+    text += detail::concat("  ", detail::join(names), "\n    ", problem, ".\n");
+  }
+  return text + unsure;
+}
+
+std::ostream& operator<<(std::ostream& stream, const VerifyReport& report) {
+  return stream << report.str();
+}
+
+}  // namespace shardwise
