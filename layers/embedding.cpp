@@ -115,8 +115,8 @@ void EmbeddingImpl::check_ids(const at::Tensor& ids) {
     if (maybe_unfilled_) detail::require_filled(weight);
     maybe_unfilled_ = false;
     detail::check_indices(ids, options.num_embeddings(), "id");
-  } catch (const detail::Refusal& refusal) {
-    group().channel().refuse("forward", refusal.what());
+  } catch (const detail::InvalidArgument& invalid) {
+    group().communicator().refuse("forward", invalid.what());
   }
 }
 

@@ -30,7 +30,7 @@ struct SumHook {
                               ? at::Tensor(arriving)
                               : at::zeros_like(at::Tensor(parameter.lock()).detach());
     for (const auto& [group, divisor, label] : sums) {
-      const Caller caller(label.text());
+      const CallScope caller(label.text());
       gradient = gradient.is_sparse() ? sparse_sum(gradient, group) : reduce_from(gradient, group);
       if (divisor > 1) gradient = gradient / divisor;
     }

@@ -11,7 +11,7 @@ namespace {
 
 /// `name` the first time on `group`, and then "NAME #2".
 std::string distinct_name(const std::string& name, const Group& group) {
-  const int64_t number = group.size() > 1 ? group.channel().next_number(name) : 1;
+  const int64_t number = group.size() > 1 ? group.communicator().next_number(name) : 1;
   return number == 1 ? name : concat(name, " #", number);
 }
 
@@ -20,7 +20,8 @@ std::string distinct_name(const std::string& name, const Group& group) {
 Label::Label(std::string kind, const Group& group)
     : kind_(std::move(kind)),
       group_(group),
-      text_(group.size() == 1 ? kind_ : concat(kind_, " #", group.channel().next_number(kind_))) {}
+      text_(group.size() == 1 ? kind_
+                              : concat(kind_, " #", group.communicator().next_number(kind_))) {}
 
 void Label::set_path(const std::string& path) {
   if (named_ == this && path == path_) return;

@@ -18,7 +18,7 @@ class LayerScope {
       : caller_(label.text()), span_(label.text(), group.name(), value_bytes(input)) {}
 
  private:
-  Caller caller_;
+  CallScope caller_;
   TraceSpan span_;
 };
 

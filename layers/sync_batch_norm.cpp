@@ -25,7 +25,7 @@ void SyncBatchNormImpl::reset() {
 // The gradient rule wants a sum over the group's model axes and a mean over data. A sum over the
 // whole group, divided by its copies of the model, is both; averaging again changes nothing.
 void SyncBatchNormImpl::share_parameters() {
-  const int copies = group_.channel().copies();
+  const int copies = group_.communicator().copies();
   if (!options.affine() || copies == group_.size()) return;
   detail::sum_gradients_over(weight, group_, "SyncBatchNorm", "weight", copies);
   detail::sum_gradients_over(bias, group_, "SyncBatchNorm", "bias", copies);
@@ -42,7 +42,7 @@ void SyncBatchNormImpl::pretty_print(std::ostream& stream) const {
 
 void SyncBatchNormImpl::_check_input_dim(const at::Tensor& input) {
   if (input.defined() && input.dim() >= 2 && input.size(1) == options.num_features()) return;
-  group_.channel().refuse(
+  group_.communicator().refuse(
       "forward",
       detail::concat("the input must have the shape [N, ", options.num_features(), ", ...], not ",
                      input.defined() ? input.sizes() : at::IntArrayRef()));
@@ -75,7 +75,7 @@ at::Tensor SyncBatchNormImpl::normalize_across_ranks(const at::Tensor& input) {
                                        Partition::even(group_.size(), group_.size()));
   const auto total = counts.sum().item<double>();
   if (total < 2) {
-    throw Error(group_.channel().locate("forward", detail::Caller::current()) +
+    throw Error(group_.communicator().locate("forward", detail::CallScope::current()) +
                 ": batch statistics need more than one value for each channel; use a larger batch");
   }
 

@@ -10,7 +10,7 @@ namespace shardwise::detail {
 
 void mark_unfilled(const at::Tensor& parameter);
 bool is_unfilled(const at::Tensor& parameter);
-/// Throws `Refusal` if the mark is there.
+/// Throws `InvalidArgument` if the mark is there.
 void require_filled(const at::Tensor& parameter);
 
 /// Cuts a whole parameter down to this rank's part, in place. An unfilled one stays so, and one

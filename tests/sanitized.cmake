@@ -32,17 +32,17 @@ if(has_thread_sanitizer)
     list(APPEND protocol kernels/reduce_avx2.cpp kernels/reduce_avx512.cpp)  # as portable code, here
   endif()
   list(TRANSFORM protocol PREPEND ../src/)
-  set(mailboxes ${PROJECT_SOURCE_DIR}/src/transport/shm/shm_buffers.cpp)
-  add_sanitized(threads_as_ranks thread transport/shm/threads_as_ranks.cpp ${protocol} ${mailboxes})
+  set(shm_buffers ${PROJECT_SOURCE_DIR}/src/transport/shm/shm_buffers.cpp)
+  add_sanitized(threads_as_ranks thread transport/shm/threads_as_ranks.cpp ${protocol} ${shm_buffers})
   add_test(NAME threads COMMAND threads_as_ranks)
 
   # The planted race: the same protocol, except that waiting for a peer does not order its buffer.
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${mailboxes})
-  file(READ ${mailboxes} source)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shm_buffers})
+  file(READ ${shm_buffers} source)
   string(REPLACE memory_order_acquire memory_order_relaxed source "${source}")
-  file(CONFIGURE OUTPUT racy_mailboxes.cpp CONTENT "${source}" @ONLY)
+  file(CONFIGURE OUTPUT racy_shm_buffers.cpp CONTENT "${source}" @ONLY)
   add_sanitized(racy_ranks thread transport/shm/threads_as_ranks.cpp ${protocol}
-    ${CMAKE_CURRENT_BINARY_DIR}/racy_mailboxes.cpp)
+    ${CMAKE_CURRENT_BINARY_DIR}/racy_shm_buffers.cpp)
   set_target_properties(racy_ranks PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   add_test(NAME threads.planted_race COMMAND racy_ranks)
   set_tests_properties(threads.planted_race PROPERTIES ENVIRONMENT TSAN_OPTIONS=halt_on_error=1

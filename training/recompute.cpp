@@ -38,10 +38,10 @@ struct AutocastState {
 };
 
 /// The default generators of the CPU and of the inputs' devices.
-RandomState random_state_for(const variable_list& inputs) {
+RngState random_state_for(const variable_list& inputs) {
   std::vector<c10::Device> devices;
   for (const at::Tensor& input : inputs) devices.push_back(input.device());
-  return RandomState(devices);
+  return RngState(devices);
 }
 
 struct Replay : torch::CustomClassHolder {
@@ -65,7 +65,7 @@ struct Replay : torch::CustomClassHolder {
   }
 
   TensorFunction function;
-  RandomState random;
+  RngState random;
   AutocastState autocast = AutocastState::current();
 };
 

@@ -54,11 +54,11 @@ void draw_part(const Tensor& local, int64_t rows, int64_t columns, const Split& 
 
 void LinearBase::build(torch::nn::Module& module) {
   if (tied_to_) tied_to_->reset();  // a clone must be tied again, or it would silently train apart
-  std::vector<int64_t> shape = {form_.out_features, form_.in_features};
-  shape[form_.split.dim] = partition().size(group().rank());
+  std::vector<int64_t> shape = {spec_.out_features, spec_.in_features};
+  shape[spec_.split.dim] = partition().size(group().rank());
   weight = module.register_parameter("weight", at::empty(shape));
-  bias = module.register_parameter("bias", form_.has_bias ? at::empty({shape[0]}) : Tensor(),
-                                   /*requires_grad=*/form_.has_bias);
+  bias = module.register_parameter("bias", spec_.has_bias ? at::empty({shape[0]}) : Tensor(),
+                                   /*requires_grad=*/spec_.has_bias);
   maybe_unfilled_ |= SkipInit::is_active();
   if (!SkipInit::is_active()) return reset_parameters();
   detail::mark_unfilled(weight);
@@ -74,24 +74,25 @@ void LinearBase::assign(const LinearBase& other) {
   }
   bias = other.bias;
   Labelled::operator=(other);
-  form_ = other.form_;
+  spec_ = other.spec_;
   maybe_unfilled_ = other.maybe_unfilled_;
 }
 
 void LinearBase::tie(const Embedding& embedding) {
-  const auto outline = [](const Tensor& x, const Placement& placement) {
+  const auto describe_tensor = [](const Tensor& x, const Placement& placement) {
     return concat(at::IntArrayRef(detail::whole_shape(x.sizes(), placement)), " ",
                   placement[0].group.size() == 1 ? "whole" : detail::describe(placement));
   };
-  const std::string ours = outline(weight, {form_.split});
-  const std::string theirs = outline(embedding->weight, embedding->placements().at("weight"));
+  const std::string ours = describe_tensor(weight, {spec_.split});
+  const std::string theirs =
+      describe_tensor(embedding->weight, embedding->placements().at("weight"));
   if (ours != theirs) {
-    throw ConfigError(concat(form_.label, " cannot be tied: its weight is ", ours,
+    throw ConfigError(concat(spec_.label, " cannot be tied: its weight is ", ours,
                              ", and the table is ", theirs,
                              "; tie a column layer of the same sizes, on the same group"));
   }
   if (detail::is_summed(weight) && !detail::is_summed(embedding->weight)) {
-    throw ConfigError(form_.label +
+    throw ConfigError(spec_.label +
                       " is in SharedWeights and the table is not, so a tie would lose the "
                       "sum; share both, or pass the table's weight through copy_to instead");
   }
@@ -99,29 +100,29 @@ void LinearBase::tie(const Embedding& embedding) {
   tied_to_ = embedding.ptr();
 }
 
-void LinearBase::reshape(detail::LinearForm form) {
-  if (group().size() > 1 || form.in_features != form_.in_features ||
-      form.out_features != form_.out_features) {
-    throw ConfigError(concat(form_.label, " cannot become ", form.label,
+void LinearBase::reshape(detail::LinearSpec spec) {
+  if (group().size() > 1 || spec.in_features != spec_.in_features ||
+      spec.out_features != spec_.out_features) {
+    throw ConfigError(concat(spec_.label, " cannot become ", spec.label,
                              "; split a layer once, with its own sizes"));
   }
-  detail::check_not_summed_over(weight, form.split.group);
-  form.has_bias = form_.has_bias;
-  form_ = std::move(form);
-  label() = {form_.label, group()};
-  detail::shrink_to_part(weight, form_.split);
-  if (bias.defined() && form_.is_column()) detail::shrink_to_part(bias, form_.split);
+  detail::check_not_summed_over(weight, spec.split.group);
+  spec.has_bias = spec_.has_bias;
+  spec_ = std::move(spec);
+  label() = {spec_.label, group()};
+  detail::shrink_to_part(weight, spec_.split);
+  if (bias.defined() && spec_.is_column()) detail::shrink_to_part(bias, spec_.split);
 }
 
 void LinearBase::reset_parameters() {
   const torch::NoGradGuard no_grad;
   // A block has the whole layer's fan-in, so the stock rule gives it the stock bounds.
-  draw_part(weight, form_.out_features, form_.in_features, form_.split,
+  draw_part(weight, spec_.out_features, spec_.in_features, spec_.split,
             [](const Tensor& block) { torch::nn::init::kaiming_uniform_(block, std::sqrt(5)); });
   if (!bias.defined()) return;
-  const double bound = 1 / std::sqrt(form_.in_features);
-  const Tensor whole = at::empty({form_.out_features}, bias.dtype()).uniform_(-bound, bound);
-  bias.copy_(form_.is_column() ? local_part(whole, {form_.split}) : whole);
+  const double bound = 1 / std::sqrt(spec_.in_features);
+  const Tensor whole = at::empty({spec_.out_features}, bias.dtype()).uniform_(-bound, bound);
+  bias.copy_(spec_.is_column() ? local_part(whole, {spec_.split}) : whole);
 }
 
 bool LinearBase::is_filled() const {
@@ -129,17 +130,18 @@ bool LinearBase::is_filled() const {
 }
 
 int64_t LinearBase::local_pieces() const {
-  return partition().size(group().rank()) / form_.piece_size;
+  return partition().size(group().rank()) / spec_.piece_size;
 }
 
 std::map<std::string, Placement> LinearBase::placements() const {
-  std::map<std::string, Placement> all = {{"weight", {form_.split}}};
-  if (bias.defined() && form_.is_column()) all["bias"] = {form_.split};
+  std::map<std::string, Placement> all = {{"weight", {spec_.split}}};
+  if (bias.defined() && spec_.is_column()) all["bias"] = {spec_.split};
   return all;
 }
 
 void LinearBase::check_input(const Tensor& input) {
-  const int64_t width = form_.is_column() || form_.whole_ends ? form_.in_features : weight.size(1);
+  const int64_t width =
+      spec_.is_column() || spec_.has_whole_io ? spec_.in_features : weight.size(1);
   try {
     if (maybe_unfilled_) {
       detail::require_filled(weight);
@@ -153,16 +155,16 @@ void LinearBase::check_input(const Tensor& input) {
     detail::check_tensor(input);
     detail::require(input.dim() > 0 && input.size(-1) == width, "the input has the shape ",
                     input.sizes(), ", but its last dimension must be ", width,
-                    width == form_.in_features
+                    width == spec_.in_features
                         ? ""
                         : ", this rank's part; give the column layer before it the same pieces, "
                           "or set input_is_parallel(false) for a whole input");
-    if (!form_.sequence_dim) return;
-    detail::require(detail::wrap_dim(*form_.sequence_dim, input.sizes()) != input.dim() - 1,
-                    "sequence_dim ", *form_.sequence_dim, " is the feature dimension of the shape ",
+    if (!spec_.sequence_dim) return;
+    detail::require(detail::wrap_dim(*spec_.sequence_dim, input.sizes()) != input.dim() - 1,
+                    "sequence_dim ", *spec_.sequence_dim, " is the feature dimension of the shape ",
                     input.sizes(), "; give an earlier one");
-  } catch (const detail::Refusal& refusal) {
-    group().channel().refuse("forward", refusal.what());
+  } catch (const detail::InvalidArgument& invalid) {
+    group().communicator().refuse("forward", invalid.what());
   }
 }
 
@@ -170,68 +172,68 @@ Tensor LinearBase::compute(const Tensor& input) {
   const detail::LayerScope scope(label(), group(), input);
   check_input(input);
   if (group().size() == 1) return at::linear(input, weight, bias);
-  return form_.is_column() ? compute_column(input) : compute_row(input);
+  return spec_.is_column() ? compute_column(input) : compute_row(input);
 }
 
 Tensor LinearBase::cross_entropy(const Tensor& input, const Tensor& target,
                                  const detail::LossOptions& options) {
   const detail::LayerScope scope(label(), group(), input);
-  const detail::Caller caller("cross_entropy");
+  const detail::CallScope caller("cross_entropy");
   check_input(input);
-  const Tensor whole = form_.sequence_dim
-                           ? all_gather_with_grad(input, *form_.sequence_dim, group())
+  const Tensor whole = spec_.sequence_dim
+                           ? all_gather_with_grad(input, *spec_.sequence_dim, group())
                            : copy_to(input, group());
   try {
-    detail::require(form_.is_column() && form_.split.segments.size() <= 1,
+    detail::require(spec_.is_column() && spec_.split.segments.size() <= 1,
                     "the logits must come from a column layer without segments");
-    detail::check_target(whole.sizes().slice(0, whole.dim() - 1), target, form_.out_features,
+    detail::check_target(whole.sizes().slice(0, whole.dim() - 1), target, spec_.out_features,
                          options);
-  } catch (const detail::Refusal& refusal) {
-    group().channel().refuse("check", refusal.what());
+  } catch (const detail::InvalidArgument& invalid) {
+    group().communicator().refuse("check", invalid.what());
   }
   return detail::linear_loss(whole, weight, bias, target, partition(), group(), options);
 }
 
 Tensor LinearBase::compute_column(const Tensor& input) const {
-  Tensor part = detail::column_product(input, form_.sequence_dim, weight, bias, group());
-  if (!form_.whole_ends) return part;
-  return detail::unfuse(gather_from(part, -1, group(), partition()), -1, form_.split);
+  Tensor part = detail::column_matmul(input, spec_.sequence_dim, weight, bias, group());
+  if (!spec_.has_whole_io) return part;
+  return detail::unfuse(gather_from(part, -1, group(), partition()), -1, spec_.split);
 }
 
 Tensor LinearBase::compute_row(const Tensor& input) const {
-  const Tensor part = form_.whole_ends ? split_to(input, -1, group(), partition()) : input;
-  const Tensor partial = detail::local_product(part, weight);
-  Tensor sum = form_.sequence_dim ? reduce_scatter_with_grad(partial, *form_.sequence_dim, group())
+  const Tensor part = spec_.has_whole_io ? split_to(input, -1, group(), partition()) : input;
+  const Tensor partial = detail::local_matmul(part, weight);
+  Tensor sum = spec_.sequence_dim ? reduce_scatter_with_grad(partial, *spec_.sequence_dim, group())
                                   : reduce_from(partial, group());
   if (!bias.defined()) return sum;
   // On sequence shards each rank sees only its own tokens' share of the bias gradient.
-  return sum.add_(form_.sequence_dim ? copy_to(bias, group()) : bias);
+  return sum.add_(spec_.sequence_dim ? copy_to(bias, group()) : bias);
 }
 
 void LinearBase::note_part(torch::serialize::OutputArchive& archive) const {
-  detail::note_part(archive, form_.split);
+  detail::note_part(archive, spec_.split);
 }
 
 void LinearBase::check_part(torch::serialize::InputArchive& archive,
                             const torch::nn::Module& module) const {
-  detail::check_part(archive, module, form_.split, form_.label);
+  detail::check_part(archive, module, spec_.split, spec_.label);
 }
 
 void LinearBase::print(std::ostream& stream) const {
   if (group().name() == Group().name()) {
-    stream << std::boolalpha << "shardwise::Linear(in_features=" << form_.in_features
-           << ", out_features=" << form_.out_features << ", bias=" << form_.has_bias << ")";
+    stream << std::boolalpha << "shardwise::Linear(in_features=" << spec_.in_features
+           << ", out_features=" << spec_.out_features << ", bias=" << spec_.has_bias << ")";
     return;
   }
-  stream << std::boolalpha << "shardwise::" << (form_.is_column() ? "Column" : "Row")
-         << "ParallelLinear(in_features=" << form_.in_features
-         << ", out_features=" << form_.out_features << ", bias=" << form_.has_bias
+  stream << std::boolalpha << "shardwise::" << (spec_.is_column() ? "Column" : "Row")
+         << "ParallelLinear(in_features=" << spec_.in_features
+         << ", out_features=" << spec_.out_features << ", bias=" << spec_.has_bias
          << ", group=" << group().name() << ", partition=" << partition();
-  if (!form_.split.segments.empty())
-    stream << ", segments=" << at::IntArrayRef(form_.split.segments);
-  if (form_.whole_ends)
-    stream << (form_.is_column() ? ", gather_output=true" : ", input_is_parallel=false");
-  if (form_.sequence_dim) stream << ", sequence_dim=" << *form_.sequence_dim;
+  if (!spec_.split.segments.empty())
+    stream << ", segments=" << at::IntArrayRef(spec_.split.segments);
+  if (spec_.has_whole_io)
+    stream << (spec_.is_column() ? ", gather_output=true" : ", input_is_parallel=false");
+  if (spec_.sequence_dim) stream << ", sequence_dim=" << *spec_.sequence_dim;
   stream << ")";
 }
 

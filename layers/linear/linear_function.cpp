@@ -22,7 +22,7 @@ struct ColumnInput : torch::CustomClassHolder {
       : dim(dim), group(group), sequence(std::move(sequence)) {}
 
   /// Background calls are not differentiable, so higher derivatives do without.
-  bool overlaps() const { return group.channel().overlaps() && !c10::GradMode::is_enabled(); }
+  bool overlaps() const { return group.communicator().overlaps() && !c10::GradMode::is_enabled(); }
 
   Arriving whole(const Tensor& x) const {
     if (sequence && overlaps())
@@ -44,13 +44,13 @@ struct ColumnInput : torch::CustomClassHolder {
   int64_t dim;
   Group group;
   OptionalPartition sequence;
-  std::string caller = Caller::current();
+  std::string caller = CallScope::current();
 };
 
 /// All dimensions but the last as one. `reshape({-1, n})` is ambiguous for an empty tensor.
 Tensor as_rows(const Tensor& x) { return at::atleast_2d(x).flatten(0, -2); }
 
-struct ColumnProduct : torch::autograd::Function<ColumnProduct> {
+struct ColumnMatmul : torch::autograd::Function<ColumnMatmul> {
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x,
                         const Tensor& weight, const c10::intrusive_ptr<ColumnInput>& input,
                         const std::optional<Tensor>& bias) {
@@ -74,8 +74,8 @@ struct ColumnProduct : torch::autograd::Function<ColumnProduct> {
                                                  const torch::autograd::variable_list& gradients) {
     const auto input =
         c10::static_intrusive_pointer_cast<ColumnInput>(context->saved_data["input"].toCapsule());
-    const Caller forward(input->caller);
-    const Caller backward("backward");
+    const CallScope forward(input->caller);
+    const CallScope backward("backward");
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const auto saved = context->get_saved_variables();
     const Tensor& upstream = gradients[0];
@@ -95,17 +95,17 @@ struct ColumnProduct : torch::autograd::Function<ColumnProduct> {
 
 }  // namespace
 
-Tensor column_product(const Tensor& x, std::optional<int64_t> sequence_dim, const Tensor& weight,
-                      const Tensor& bias, const Group& group) {
-  if (!sequence_dim && !(group.channel().overlaps() && c10::GradMode::is_enabled())) {
-    return local_product(copy_to(x, group), weight, bias);
+Tensor column_matmul(const Tensor& x, std::optional<int64_t> sequence_dim, const Tensor& weight,
+                     const Tensor& bias, const Group& group) {
+  if (!sequence_dim && !(group.communicator().overlaps() && c10::GradMode::is_enabled())) {
+    return local_matmul(copy_to(x, group), weight, bias);
   }
   const auto input = c10::make_intrusive<ColumnInput>(
       sequence_dim.value_or(0), group,
       sequence_dim ? OptionalPartition(Partition::of(x, *sequence_dim, group)) : std::nullopt);
   // Casting first also halves what is gathered.
-  return ColumnProduct::apply(autocast(x), autocast(weight), input,
-                              bias.defined() ? std::optional(autocast(bias)) : std::nullopt);
+  return ColumnMatmul::apply(autocast(x), autocast(weight), input,
+                             bias.defined() ? std::optional(autocast(bias)) : std::nullopt);
 }
 
 }  // namespace shardwise::detail

@@ -19,8 +19,8 @@ using at::Tensor;
 using torch::autograd::variable_list;
 
 /// A piece has about this many logits, but not fewer rows than a product needs to be quick.
-constexpr int64_t kPieceLogits = 1 << 22;
-constexpr int64_t kLeastPieceRows = 256;
+constexpr int64_t kChunkLogits = 1 << 22;
+constexpr int64_t kLeastChunkRows = 256;
 
 struct HeadLoss : torch::CustomClassHolder {
   HeadLoss(Tensor target, Partition classes, const Group& group, LossOptions options,
@@ -37,8 +37,8 @@ struct HeadLoss : torch::CustomClassHolder {
     const auto wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
     const int64_t rows = x.size(0);
     const int64_t widest = *std::max_element(classes.sizes().begin(), classes.sizes().end());
-    const int64_t most = std::max(kLeastPieceRows, kPieceLogits / widest);
-    const int64_t pieces = std::max<int64_t>(1, (rows + most - 1) / most);
+    const int64_t most = std::max(kLeastChunkRows, kChunkLogits / widest);
+    const int64_t chunks = std::max<int64_t>(1, (rows + most - 1) / most);
     const Tensor losses = at::empty({rows}, wide);
     if (upstream.defined()) {
       gradients = {needed[0] ? at::empty_like(x) : Tensor(),
@@ -46,9 +46,9 @@ struct HeadLoss : torch::CustomClassHolder {
                    needed[2] ? at::zeros(bias.sizes(), wide) : Tensor()};
     }
 
-    for (int64_t piece = 0; piece < pieces; ++piece) {
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       const auto part = [&](const Tensor& all) {
-        return all.slice(0, rows * piece / pieces, rows * (piece + 1) / pieces);
+        return all.slice(0, rows * chunk / chunks, rows * (chunk + 1) / chunks);
       };
       Tensor products = new_like(x, {weight.size(0), part(x).size(0)});  // [classes, rows]
       at::mm_out(products, weight, part(x).t());
@@ -67,9 +67,9 @@ struct HeadLoss : torch::CustomClassHolder {
       if (needed[2]) gradients[2].add_(logits.sum(0));
       if (!needed[1]) continue;
       if (!is_narrow) {
-        gradients[1].addmm_(products, part(x), /*beta=*/piece == 0 ? 0 : 1);
+        gradients[1].addmm_(products, part(x), /*beta=*/chunk == 0 ? 0 : 1);
       } else {
-        (piece == 0 ? gradients[1].zero_() : gradients[1]).add_(products.mm(part(x)));
+        (chunk == 0 ? gradients[1].zero_() : gradients[1]).add_(products.mm(part(x)));
       }
     }
     return losses;
@@ -102,7 +102,7 @@ struct HeadLoss : torch::CustomClassHolder {
   LossOptions options;
   std::array<bool, 3> needed;  // the gradients of the input, the weight and the bias
   variable_list gradients;
-  std::string caller = Caller::current();
+  std::string caller = CallScope::current();
 };
 
 struct LinearLoss : torch::autograd::Function<LinearLoss> {
@@ -125,8 +125,8 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
                                 const variable_list& upstream) {
     const auto head =
         c10::static_intrusive_pointer_cast<HeadLoss>(context->saved_data["head"].toCapsule());
-    const Caller forward(head->caller);
-    const Caller backward("backward");
+    const CallScope forward(head->caller);
+    const CallScope backward("backward");
     const variable_list saved = context->get_saved_variables();
     const Tensor each_row = upstream[0].expand(head->target.sizes());
     variable_list results = std::exchange(head->gradients, {});

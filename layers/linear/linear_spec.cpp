@@ -44,7 +44,7 @@ int64_t piece_size_of(int64_t length, std::optional<int64_t> pieces,
 
 }  // namespace
 
-LinearForm::LinearForm(const ColumnParallelLinearOptions& options, const Group& group)
+LinearSpec::LinearSpec(const ColumnParallelLinearOptions& options, const Group& group)
     : in_features(options.in_features()),
       out_features(options.out_features()),
       has_bias(options.bias()),
@@ -52,17 +52,17 @@ LinearForm::LinearForm(const ColumnParallelLinearOptions& options, const Group& 
       piece_size(piece_size_of(out_features, options.pieces(), options.segments(), label)),
       split{0, Partition::even(out_features, group.size(), out_features / piece_size), group,
             options.segments()},
-      whole_ends(options.gather_output()),
+      has_whole_io(options.gather_output()),
       sequence_dim(options.sequence_dim()) {}
 
-LinearForm::LinearForm(const RowParallelLinearOptions& options, const Group& group)
+LinearSpec::LinearSpec(const RowParallelLinearOptions& options, const Group& group)
     : in_features(options.in_features()),
       out_features(options.out_features()),
       has_bias(options.bias()),
       label(linear_label("RowParallelLinear", options)),
       piece_size(piece_size_of(in_features, options.pieces(), {}, label)),
       split{1, Partition::even(in_features, group.size(), in_features / piece_size), group},
-      whole_ends(!options.input_is_parallel()),
+      has_whole_io(!options.input_is_parallel()),
       sequence_dim(options.sequence_dim()) {}
 
 }  // namespace shardwise::detail

@@ -34,7 +34,7 @@ bool suits_bands(const Tensor& x, const Tensor& weight, const Tensor& bias) {
 
 }  // namespace
 
-Tensor local_product(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+Tensor local_matmul(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   if (!suits_bands(x, weight, bias)) return at::linear(x, weight, bias);
   const int64_t width = weight.size(1);
   const int64_t rows = weight.size(0) / kBands;  // of a band

@@ -5,7 +5,6 @@
 namespace shardwise::detail {
 
 /// `at::linear` on a split layer's own part, and quicker for one token on the CPU.
-at::Tensor local_product(const at::Tensor& x, const at::Tensor& weight,
-                         const at::Tensor& bias = {});
+at::Tensor local_matmul(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {});
 
 }  // namespace shardwise::detail

@@ -31,7 +31,7 @@ std::string find_drift(const std::vector<detail::ModelTensor>& tensors,
                        const ProcessGroupManager& groups, double tolerance) {
   std::string finding;
   for (const auto& entry : tensors) {
-    const detail::Caller name(entry.name());
+    const detail::CallScope name(entry.name());
     const at::Tensor own = entry.tensor.detach();
     at::Tensor first;
     int first_rank = groups.world().rank();
@@ -53,10 +53,11 @@ std::string find_drift(const std::vector<detail::ModelTensor>& tensors,
 }  // namespace
 
 void check_replicas(ModuleRef model, const ProcessGroupManager& groups, double tolerance) {
-  const detail::Caller caller("check_replicas");
+  const detail::CallScope caller("check_replicas");
   const auto tensors = detail::model_tensors(model);
   detail::check_same_model(tensors, groups);
-  const std::string finding = detail::first_finding(find_drift(tensors, groups, tolerance), groups);
+  const std::string finding =
+      detail::first_nonempty(find_drift(tensors, groups, tolerance), groups);
   if (finding.empty()) return;
   throw MismatchError(
       "check_replicas: " + finding +

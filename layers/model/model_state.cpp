@@ -36,7 +36,7 @@ std::vector<at::Tensor> parameters(ModuleRef model) {
 }
 
 void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
-  const detail::Caller caller("sync_parameters");
+  const detail::CallScope caller("sync_parameters");
   const auto tensors = detail::model_tensors(model);
   detail::check_same_model(tensors, groups);
   detail::label_with_paths(model, groups);
@@ -44,21 +44,21 @@ void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
   for (const Group& axis : groups.axes()) {
     for (const auto& entry : tensors) {
       if (detail::is_split_over(entry.placement, axis)) continue;
-      const detail::Caller name(entry.name());
+      const detail::CallScope name(entry.name());
       broadcast_(entry.tensor, 0, axis);
     }
     if (axis.name() == "data") continue;  // copies of the model draw their own noise
-    const detail::RandomState random({groups.device()});
+    const detail::RngState random({groups.device()});
     random.broadcast(axis);
     random.restore();
   }
 }
 
 NamedTensors full_state(ModuleRef model, const ProcessGroupManager&) {
-  const detail::Caller caller("full_state");
+  const detail::CallScope caller("full_state");
   NamedTensors state;
   for (const auto& entry : detail::model_tensors(model)) {
-    const detail::Caller name(entry.name());
+    const detail::CallScope name(entry.name());
     const at::Tensor whole = whole_tensor(entry.tensor, entry.placement);
     for (const auto& alias : entry.names) state.insert(alias, whole);
   }
@@ -66,10 +66,10 @@ NamedTensors full_state(ModuleRef model, const ProcessGroupManager&) {
 }
 
 NamedTensors full_gradients(ModuleRef model, const ProcessGroupManager&) {
-  const detail::Caller caller("full_gradients");
+  const detail::CallScope caller("full_gradients");
   NamedTensors gradients;
   for (const auto& entry : detail::model_parameters(model)) {
-    const detail::Caller name(entry.name());
+    const detail::CallScope name(entry.name());
     const at::Tensor& gradient = entry.tensor.grad();
     if (!any_part(gradient.defined(), entry.placement)) continue;
     const at::Tensor local =

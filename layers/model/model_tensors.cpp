@@ -56,7 +56,7 @@ void take_placement(ModelTensor& entry, Declared& declared) {
   }
 }
 
-std::string outline(const ModelTensor& entry) {
+std::string describe_tensor(const ModelTensor& entry) {
   return concat("`", entry.name(), "` ", c10::getDtypeNames(entry.tensor.scalar_type()).first, " [",
                 join(whole_shape(entry.tensor.sizes(), entry.placement)), "]");
 }
@@ -106,20 +106,20 @@ void refuse_id_dependent_options(const torch::nn::Module& module, const Group& g
 }
 
 void check_same_model(const std::vector<ModelTensor>& tensors, const Group& group) {
-  std::vector<std::string> outlines;
-  outlines.reserve(tensors.size());
-  for (const ModelTensor& entry : tensors) outlines.push_back(outline(entry));
+  std::vector<std::string> descriptions;
+  descriptions.reserve(tensors.size());
+  for (const ModelTensor& entry : tensors) descriptions.push_back(describe_tensor(entry));
   const auto compare = [&](const std::string& contents) {
-    group.channel().run("compare", 0, [&](Exchange& exchange) {
-      exchange.call.contents = contents;
-      exchange.host().meet(exchange.call.digest());
+    group.communicator().run("compare", 0, [&](CallContext& call) {
+      call.signature.contents = contents;
+      call.host().checked_barrier(call.signature.fingerprint());
     });
   };
   try {
-    compare(join(outlines));
+    compare(join(descriptions));
   } catch (const MismatchError&) {
     // All ranks get here. One by one, they stop together at the first tensor that differs.
-    for (const std::string& one : outlines) compare(one);
+    for (const std::string& one : descriptions) compare(one);
     compare("no more tensors");
     throw;
   }
@@ -134,11 +134,11 @@ void check_same_model(const std::vector<ModelTensor>& tensors, const ProcessGrou
       if (difference.empty()) difference = error.what();
     }
   }
-  difference = first_finding(difference, groups);
+  difference = first_nonempty(difference, groups);
   if (!difference.empty()) throw MismatchError(difference);
 }
 
-std::string first_finding(std::string finding, const ProcessGroupManager& groups) {
+std::string first_nonempty(std::string finding, const ProcessGroupManager& groups) {
   for (const Group& axis : groups.axes()) {
     for (const c10::IValue& other : all_gather_object(finding, axis)) {
       finding = other.toStringRef();

@@ -38,6 +38,6 @@ void check_same_model(const std::vector<ModelTensor>& tensors, const ProcessGrou
 
 /// The first `finding` of any rank that is not empty, on all ranks. It goes axis by axis, since
 /// connecting the world group of a large job is costly.
-std::string first_finding(std::string finding, const ProcessGroupManager& groups);
+std::string first_nonempty(std::string finding, const ProcessGroupManager& groups);
 
 }  // namespace shardwise::detail

@@ -42,7 +42,7 @@ std::string why_not(const Module& module) {
 template <typename Options>
 Change linear_change(Change change, LinearImpl& linear, const Options& options,
                      const Group& group) {
-  change.weight = detail::LinearForm(options, group).split;
+  change.weight = detail::LinearSpec(options, group).split;
   change.apply = [&linear, options, group] { linear.split(options, group); };
   return change;
 }
@@ -92,14 +92,14 @@ void check_ties(ModuleRef model, const std::vector<Change>& changes,
   std::map<std::string, std::string> planned;
   for (const Change& change : changes)
     planned[change.path + ".weight"] = detail::describe({change.weight});
-  const auto fate = [&](const std::string& name) {
+  const auto planned_split = [&](const std::string& name) {
     return planned.contains(name) ? planned[name] : "left whole";
   };
   for (const auto& tensor : detail::model_parameters(model)) {
     for (const std::string& name : tensor.names) {
-      if (fate(name) == fate(tensor.name())) continue;
-      problems.push_back(concat("`", tensor.name(), "` (", fate(tensor.name()), ") and `", name,
-                                "` (", fate(name),
+      if (planned_split(name) == planned_split(tensor.name())) continue;
+      problems.push_back(concat("`", tensor.name(), "` (", planned_split(tensor.name()), ") and `",
+                                name, "` (", planned_split(name),
                                 ") are tied; split both alike, as vocab and column do"));
     }
   }

@@ -71,11 +71,11 @@ void share_weights(const nn::Module& module, const Group& group) {
 }
 
 void sync_shared_weights(const nn::Module& module, const Group& group) {
-  const Caller caller("SharedWeights::sync");
+  const CallScope caller("SharedWeights::sync");
   const auto tensors = model_tensors(module);
   check_same_model(tensors, group);
   for (const ModelTensor& entry : tensors) {
-    const Caller name(sum_label(entry.tensor, group));
+    const CallScope name(sum_label(entry.tensor, group));
     broadcast_(entry.tensor, 0, group);
   }
 }

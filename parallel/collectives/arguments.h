@@ -10,14 +10,14 @@
 namespace shardwise::detail {
 
 /// A bad argument. Whoever knows the call and the group catches it and adds their names.
-struct Refusal : Error {
+struct InvalidArgument : Error {
   using Error::Error;
 };
 
 template <typename... Parts>
 void require(bool condition, const Parts&... problem) {
   if (!condition) [[unlikely]] {
-    throw Refusal(concat(problem...));
+    throw InvalidArgument(concat(problem...));
   }
 }
 

@@ -8,34 +8,35 @@
 // Tensors travel in row-major order whatever their strides, so ranks need not agree on those.
 namespace shardwise::detail {
 
-Partition lengths_of(Exchange& exchange, const at::Tensor& x, int64_t dim);
+Partition lengths_of(CallContext& call, const at::Tensor& x, int64_t dim);
 
-at::Tensor all_reduce(Exchange& exchange, const at::Tensor& x, ReduceOp op);
-at::Tensor all_reduce_(Exchange& exchange, const at::Tensor& x, ReduceOp op);
-at::Tensor reduce(Exchange& exchange, const at::Tensor& x, int root, ReduceOp op);
-at::Tensor reduce_scatter(Exchange& exchange, const at::Tensor& x, int64_t dim, ReduceOp op,
+at::Tensor all_reduce(CallContext& call, const at::Tensor& x, ReduceOp op);
+at::Tensor all_reduce_(CallContext& call, const at::Tensor& x, ReduceOp op);
+at::Tensor reduce(CallContext& call, const at::Tensor& x, int root, ReduceOp op);
+at::Tensor reduce_scatter(CallContext& call, const at::Tensor& x, int64_t dim, ReduceOp op,
                           const OptionalPartition& partition);
 
-at::Tensor all_gather(Exchange& exchange, const at::Tensor& x, int64_t dim,
+at::Tensor all_gather(CallContext& call, const at::Tensor& x, int64_t dim,
                       const OptionalPartition& partition);
-std::vector<at::Tensor> all_gather_list(Exchange& exchange, const at::Tensor& x);
-at::Tensor gather(Exchange& exchange, const at::Tensor& x, int64_t dim, int root,
+std::vector<at::Tensor> all_gather_list(CallContext& call, const at::Tensor& x);
+at::Tensor gather(CallContext& call, const at::Tensor& x, int64_t dim, int root,
                   const OptionalPartition& partition);
-at::Tensor broadcast_(Exchange& exchange, const at::Tensor& x, int root);
-at::Tensor scatter(Exchange& exchange, const at::Tensor& x, int64_t dim, int root,
+at::Tensor broadcast_(CallContext& call, const at::Tensor& x, int root);
+at::Tensor scatter(CallContext& call, const at::Tensor& x, int64_t dim, int root,
                    const OptionalPartition& partition);
 
 /// An all-to-all with all lengths known: what this rank sends to, and receives from, each rank.
-struct Resplit {
+struct AllToAllPlan {
   int64_t split_dim;
   int64_t join_dim;
   Partition sent;
   Partition received;
 
-  Resplit reversed() const { return {join_dim, split_dim, received, sent}; }
+  AllToAllPlan reversed() const { return {join_dim, split_dim, received, sent}; }
 };
-Resplit plan_resplit(Exchange& exchange, const at::Tensor& x, int64_t split_dim, int64_t join_dim,
-                     const OptionalPartition& split, const OptionalPartition& joined);
-at::Tensor all_to_all(Exchange& exchange, const at::Tensor& x, const Resplit& plan);
+AllToAllPlan plan_all_to_all(CallContext& call, const at::Tensor& x, int64_t split_dim,
+                             int64_t join_dim, const OptionalPartition& split,
+                             const OptionalPartition& joined);
+at::Tensor all_to_all(CallContext& call, const at::Tensor& x, const AllToAllPlan& plan);
 
 }  // namespace shardwise::detail

@@ -43,8 +43,8 @@ Partition Partition::from_sizes(std::vector<int64_t> sizes) {
 }
 
 Partition Partition::of(const at::Tensor& x, int64_t dim, const Group& group) {
-  return group.channel().run("Partition::of", 0, [&](detail::Exchange& exchange) {
-    return detail::lengths_of(exchange, x, dim);
+  return group.communicator().run("Partition::of", 0, [&](detail::CallContext& call) {
+    return detail::lengths_of(call, x, dim);
   });
 }
 

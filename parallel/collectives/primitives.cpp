@@ -39,19 +39,19 @@ const Rule& rule_of(Kind kind) {
 /// One primitive with all its lengths known, so that its backward need ask for none.
 struct Step : torch::CustomClassHolder {
   Step(Kind kind, const Group& group, int64_t dim, OptionalPartition partition,
-       std::optional<Resplit> resplit = {})
+       std::optional<AllToAllPlan> plan = {})
       : kind(kind),
         group(group),
         dim(dim),
         partition(std::move(partition)),
-        resplit(std::move(resplit)),
-        caller(Caller::current()) {}
+        plan(std::move(plan)),
+        caller(CallScope::current()) {}
 
   Kind kind;
   Group group;
   int64_t dim;
   OptionalPartition partition;
-  std::optional<Resplit> resplit;
+  std::optional<AllToAllPlan> plan;
   std::string caller;  // of the forward pass, which backward has left
 
   Tensor run(const Tensor& x) const {
@@ -74,9 +74,8 @@ struct Step : torch::CustomClassHolder {
       case Kind::AllToAll:
         break;
     }
-    return group.channel().run("all_to_all", value_bytes(x), [&](Exchange& exchange) {
-      return all_to_all(exchange, x, *resplit);
-    });
+    return group.communicator().run("all_to_all", value_bytes(x),
+                                    [&](CallContext& call) { return all_to_all(call, x, *plan); });
   }
 };
 
@@ -93,12 +92,12 @@ struct Primitive : torch::autograd::Function<Primitive> {
                                                  const torch::autograd::variable_list& gradients) {
     const auto step =
         c10::static_intrusive_pointer_cast<Step>(context->saved_data["step"].toCapsule());
-    const Caller forward(step->caller);
-    const Caller backward("backward");
-    std::optional<Resplit> resplit;
-    if (step->resplit) resplit = step->resplit->reversed();
+    const CallScope forward(step->caller);
+    const CallScope backward("backward");
+    std::optional<AllToAllPlan> plan;
+    if (step->plan) plan = step->plan->reversed();
     return {detail::apply(c10::make_intrusive<Step>(rule_of(step->kind).backward, step->group,
-                                                    step->dim, step->partition, std::move(resplit)),
+                                                    step->dim, step->partition, std::move(plan)),
                           gradients[0]),
             Tensor()};
   }
@@ -113,9 +112,9 @@ Tensor apply(const c10::intrusive_ptr<Step>& step, const Tensor& x) {
 /// Checks the arguments of a primitive, and runs it.
 Tensor begin(Kind kind, const Tensor& x, const Group& group, std::optional<int64_t> dim = {},
              const OptionalPartition& given = {}) {
-  const Caller caller(rule_of(kind).name);
+  const CallScope caller(rule_of(kind).name);
   // Only backward communicates, where nothing else would tell two parameters of one shape apart.
-  const Caller parameter(kind == Kind::Copy && x.defined() ? std::string_view(x.name()) : "");
+  const CallScope parameter(kind == Kind::Copy && x.defined() ? std::string_view(x.name()) : "");
   const bool joins = kind == Kind::Gather || kind == Kind::AllGather;
   OptionalPartition partition = given;
   try {
@@ -125,11 +124,11 @@ Tensor begin(Kind kind, const Tensor& x, const Group& group, std::optional<int64
       if (!joins) partition = partition_to_split(given, x.size(*dim), group.size());
       if (joins && given) check_partition_to_join(*given, x.size(*dim), group.rank(), group.size());
     }
-  } catch (const Refusal& refusal) {
+  } catch (const InvalidArgument& invalid) {
     if (kind == Kind::Copy || kind == Kind::Split) {  // no rank waits in these
-      throw Error(group.channel().locate(rule_of(kind).name, {}) + ": " + refusal.what());
+      throw Error(group.communicator().locate(rule_of(kind).name, {}) + ": " + invalid.what());
     }
-    group.channel().refuse(rule_of(kind).name, refusal.what());
+    group.communicator().refuse(rule_of(kind).name, invalid.what());
   }
   if (group.size() == 1) return x;
   if (joins && !partition) partition = Partition::of(x, *dim, group);
@@ -176,9 +175,9 @@ at::Tensor all_reduce_with_grad(const at::Tensor& x, const Group& group) {
 at::Tensor all_to_all_with_grad(const at::Tensor& x, int64_t split_dim, int64_t join_dim,
                                 const Group& group, const OptionalPartition& split,
                                 const OptionalPartition& joined) {
-  const detail::Caller caller(detail::rule_of(Kind::AllToAll).name);
-  auto plan = group.channel().run("all_to_all", 0, [&](detail::Exchange& exchange) {
-    return detail::plan_resplit(exchange, x, split_dim, join_dim, split, joined);
+  const detail::CallScope caller(detail::rule_of(Kind::AllToAll).name);
+  auto plan = group.communicator().run("all_to_all", 0, [&](detail::CallContext& call) {
+    return detail::plan_all_to_all(call, x, split_dim, join_dim, split, joined);
   });
   return detail::apply(
       c10::make_intrusive<detail::Step>(Kind::AllToAll, group, 0, std::nullopt, std::move(plan)),

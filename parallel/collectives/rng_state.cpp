@@ -18,7 +18,7 @@ void set_generator_state(c10::Device device, const at::Tensor& state) {
   generator.set_state(state);
 }
 
-RandomState::RandomState(const std::vector<c10::Device>& devices)
+RngState::RngState(const std::vector<c10::Device>& devices)
     : states_{{c10::kCPU, generator_state(c10::kCPU)}} {
   for (const c10::Device device : devices) {
     const auto is_it = [&](const auto& entry) { return entry.first == device; };
@@ -28,11 +28,11 @@ RandomState::RandomState(const std::vector<c10::Device>& devices)
   }
 }
 
-void RandomState::broadcast(const Group& group) const {
+void RngState::broadcast(const Group& group) const {
   for (const auto& entry : states_) broadcast_(entry.second, 0, group);
 }
 
-void RandomState::restore() const {
+void RngState::restore() const {
   for (const auto& [device, state] : states_) set_generator_state(device, state);
 }
 

@@ -15,9 +15,9 @@ at::Tensor generator_state(c10::Device device);
 void set_generator_state(c10::Device device, const at::Tensor& state);
 
 /// The default generators of the CPU and of `devices`, as they were when this was made.
-class RandomState {
+class RngState {
  public:
-  explicit RandomState(const std::vector<c10::Device>& devices);
+  explicit RngState(const std::vector<c10::Device>& devices);
 
   /// Takes the states of the group's first rank.
   void broadcast(const Group& group) const;

@@ -14,9 +14,9 @@ std::vector<char> pickle(const c10::IValue& value, const Group& group) {
   try {
     return torch::jit::pickle_save(value);
   } catch (const std::exception& error) {
-    group.channel().refuse("all_gather_object",
-                           "the value cannot be pickled (" + detail::first_line(error) +
-                               "); pass numbers, strings, tensors, or lists and dicts of them");
+    group.communicator().refuse(
+        "all_gather_object", "the value cannot be pickled (" + detail::first_line(error) +
+                                 "); pass numbers, strings, tensors, or lists and dicts of them");
   }
 }
 
@@ -24,10 +24,10 @@ std::vector<char> pickle(const c10::IValue& value, const Group& group) {
 
 std::vector<c10::IValue> all_gather_object(const c10::IValue& value, const Group& group) {
   std::vector<char> pickled = pickle(value, group);
-  const auto parts = group.channel().run(
-      "all_gather_object", std::ssize(pickled), [&](detail::Exchange& exchange) {
+  const auto parts = group.communicator().run(
+      "all_gather_object", std::ssize(pickled), [&](detail::CallContext& call) {
         return detail::all_gather_list(
-            exchange, at::from_blob(pickled.data(), {std::ssize(pickled)}, at::kByte).clone());
+            call, at::from_blob(pickled.data(), {std::ssize(pickled)}, at::kByte).clone());
       });
   std::vector<c10::IValue> values;
   for (const at::Tensor& part : parts) {
@@ -41,7 +41,7 @@ std::map<std::string, at::Tensor> reduce_dict(const std::map<std::string, at::Te
                                               const Group& group) {
   int64_t bytes = 0;
   for (const auto& entry : values) bytes += detail::value_bytes(entry.second);
-  return group.channel().run("reduce_dict", bytes, [&](detail::Exchange& exchange) {
+  return group.communicator().run("reduce_dict", bytes, [&](detail::CallContext& call) {
     // One GPU entry takes the message to the GPU, so that the host never waits for it.
     at::Device device = at::kCPU;
     std::vector<std::string> entries;
@@ -51,12 +51,12 @@ std::map<std::string, at::Tensor> reduce_dict(const std::map<std::string, at::Te
       if (!value.is_cpu()) device = value.device();
       entries.push_back(detail::concat(key, " ", value.sizes()));
     }
-    exchange.call.contents = "{" + detail::join(entries) + "}";
+    call.signature.contents = "{" + detail::join(entries) + "}";
 
     const auto options = at::dtype(at::kDouble).device(device);
     std::vector<at::Tensor> flat = {at::empty({0}, options)};
     for (const auto& entry : values) flat.push_back(entry.second.to(options).reshape(-1));
-    const at::Tensor all = detail::all_reduce_(exchange, at::cat(flat), ReduceOp::Mean);
+    const at::Tensor all = detail::all_reduce_(call, at::cat(flat), ReduceOp::Mean);
 
     std::map<std::string, at::Tensor> means;
     int64_t offset = 0;

@@ -38,7 +38,7 @@ at::ScalarType wire_dtype(at::ScalarType dtype) {
 
 }  // namespace
 
-Reducible::Reducible(at::ScalarType dtype, ReduceOp op)
+WireFormat::WireFormat(at::ScalarType dtype, ReduceOp op)
     : dtype_(dtype), wire_(wire_dtype(dtype)), op_(op) {
   require(
       op != ReduceOp::Mean || !c10::isIntegralType(dtype, /*includeBool=*/true),
@@ -50,17 +50,17 @@ Reducible::Reducible(at::ScalarType dtype, ReduceOp op)
 }
 
 // Unsigned and signed integers add and multiply alike, and order alike once the top bit flips.
-at::Tensor Reducible::flip_sign_to_order(const at::Tensor& x) const {
+at::Tensor WireFormat::flip_sign_to_order(const at::Tensor& x) const {
   if (dtype_ == at::kBool || (op_ != ReduceOp::Min && op_ != ReduceOp::Max)) return x;
   return x.bitwise_xor(static_cast<int64_t>(~uint64_t{0} << (8 * x.itemsize() - 1)));
 }
 
-at::Tensor Reducible::encode(const at::Tensor& x) const {
+at::Tensor WireFormat::encode(const at::Tensor& x) const {
   if (is_direct()) return x;
   return c10::isIntegralType(wire_, false) ? flip_sign_to_order(x.view(wire_)) : x.to(wire_);
 }
 
-at::Tensor Reducible::decode(const at::Tensor& reduced) const {
+at::Tensor WireFormat::decode(const at::Tensor& reduced) const {
   if (is_direct()) return reduced;
   return c10::isIntegralType(wire_, false) ? flip_sign_to_order(reduced).view(dtype_)
                                            : reduced.to(dtype_);

@@ -7,10 +7,10 @@
 namespace shardwise::detail {
 
 /// Restates a reduction on any dtype as one that every transport has.
-class Reducible {
+class WireFormat {
  public:
-  /// Throws `Refusal` if `op` has no meaning for `dtype`.
-  Reducible(at::ScalarType dtype, ReduceOp op);
+  /// Throws `InvalidArgument` if `op` has no meaning for `dtype`.
+  WireFormat(at::ScalarType dtype, ReduceOp op);
 
   ReduceOp op() const { return op_; }
   /// Whether tensors travel as they are.

@@ -40,7 +40,7 @@ class Hasher {
 
 }  // namespace
 
-Digest Call::digest() const {
+Fingerprint CallSignature::fingerprint() const {
   Hasher hash;
   hash.add(operation);
   hash.add(caller);
@@ -52,11 +52,11 @@ Digest Call::digest() const {
   hash.add(root);
   hash.add(op);
   hash.add(contents);
-  hash.add(refusal);
+  hash.add(invalid_argument);
   return hash.value() == kUnchecked ? 1 : hash.value();
 }
 
-std::string Call::describe() const {
+std::string CallSignature::describe() const {
   constexpr std::array kOps = {"sum", "mean", "min", "max", "product"};
   std::vector<std::string> parts;
   if (dtype) {
@@ -74,16 +74,16 @@ std::string Call::describe() const {
   if (op) parts.emplace_back(kOps.at(static_cast<size_t>(*op)));
   if (!contents.empty()) parts.push_back(contents);
   return concat(operation, "(", join(parts), ")", caller.empty() ? "" : " in ", caller,
-                refusal.empty() ? "" : ", which is refused: ", refusal);
+                invalid_argument.empty() ? "" : ", which is refused: ", invalid_argument);
 }
 
-Caller::Caller(std::string_view name) : outer_length_(callers.size()) {
+CallScope::CallScope(std::string_view name) : outer_length_(callers.size()) {
   if (!callers.empty() && !name.empty()) callers += " > ";
   callers += name;
 }
 
-Caller::~Caller() { callers.resize(outer_length_); }
+CallScope::~CallScope() { callers.resize(outer_length_); }
 
-const std::string& Caller::current() { return callers; }
+const std::string& CallScope::current() { return callers; }
 
 }  // namespace shardwise::detail

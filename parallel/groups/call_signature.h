@@ -13,7 +13,7 @@
 namespace shardwise::detail {
 
 /// What a rank is calling: all that must be the same on every rank of the group.
-struct Call {
+struct CallSignature {
   /// In `shape`, a length that may differ between ranks.
   static constexpr int64_t kAny = -1;
 
@@ -29,20 +29,20 @@ struct Call {
   std::optional<ReduceOp> op = {};
   std::string contents = {};  // anything else
   /// Why this rank cannot make the call. It meets the others all the same, so that all fail.
-  std::string refusal = {};
+  std::string invalid_argument = {};
 
   /// Never `kUnchecked`.
-  Digest digest() const;
+  Fingerprint fingerprint() const;
   std::string describe() const;
 };
 
 /// While it lives, this thread's calls are made on behalf of `name`. Scopes nest.
-class Caller {
+class CallScope {
  public:
-  explicit Caller(std::string_view name);
-  Caller(const Caller&) = delete;
-  Caller& operator=(const Caller&) = delete;
-  ~Caller();
+  explicit CallScope(std::string_view name);
+  CallScope(const CallScope&) = delete;
+  CallScope& operator=(const CallScope&) = delete;
+  ~CallScope();
 
   static const std::string& current();
 

@@ -10,73 +10,78 @@
 
 namespace shardwise::detail {
 
-std::shared_ptr<Channel> Channel::solo(const std::string& name, int rank, c10::Device device) {
-  return std::make_shared<Channel>(Parts{.name = name,
-                                         .members = {nullptr, name, {rank}, 0},
-                                         .device = device,
-                                         .check_calls = false,
-                                         .host = make_solo_transport()});
+std::shared_ptr<Communicator> Communicator::single_rank(const std::string& name, int rank,
+                                                        c10::Device device) {
+  return std::make_shared<Communicator>(Parts{.name = name,
+                                              .members = {nullptr, name, {rank}, 0},
+                                              .device = device,
+                                              .check_calls = false,
+                                              .host = make_single_rank_transport()});
 }
 
-Channel::Channel(Parts parts)
+Communicator::Communicator(Parts parts)
     : parts_(std::move(parts)),
-      health_(parts_.members.job ? parts_.members.job->health.get() : nullptr),
+      detector_(parts_.members.job ? parts_.members.job->detector.get() : nullptr),
       staged_(make_staged_transport(*parts_.host, parts_.members.rank)) {}
 
-Channel::~Channel() {
+Communicator::~Communicator() {
   // Queued calls may wait for peers that are themselves waiting for this rank.
   if (std::uncaught_exceptions() > 0 && !queue_.is_idle()) {
-    health_->fail(threw_exception(members().job->rank));
+    detector_->fail(threw_exception(members().job->rank));
   }
   queue_.drain();
   parts_.host.reset();  // peers must see that this rank has left before NCCL waits for them
 }
 
-std::string Channel::locate(std::string_view operation, const std::string& caller) const {
+std::string Communicator::locate(std::string_view operation, const std::string& caller) const {
   const int world_rank = members().ranks[members().rank];
   return concat(operation, caller.empty() ? "" : " in ", caller, " on group '", name(), "' (rank ",
                 world_rank, ")");
 }
 
-Channel::Entry::Entry(Channel& channel, std::string_view operation) : channel_(channel) {
+Communicator::Entry::Entry(Communicator& communicator, std::string_view operation)
+    : communicator_(communicator) {
   // A group of one has no order to keep, so any number of threads may use it.
-  if (channel.members().size() > 1 && channel.entered_.exchange(true, std::memory_order_acquire)) {
-    throw Error(channel.locate(operation, Caller::current()) +
+  if (communicator.members().size() > 1 &&
+      communicator.entered_.exchange(true, std::memory_order_acquire)) {
+    throw Error(communicator.locate(operation, CallScope::current()) +
                 ": another thread is in a call on this group, so the ranks cannot agree on the "
                 "order; use the group from one thread at a time, or give each its own manager");
   }
 }
 
-Channel::Record::Record(Channel& channel, const Call& call, int64_t bytes)
-    : channel_(channel), span_(call.operation, channel.name(), bytes) {
+Communicator::Record::Record(Communicator& communicator, const CallSignature& signature,
+                             int64_t bytes)
+    : communicator_(communicator), span_(signature.operation, communicator.name(), bytes) {
   // A failed job's log stays as it was, for the other ranks' reports.
-  if (channel.health_ == nullptr || channel.health_->failed()) return;
-  ticket_ = channel.members().job->calls->begin(channel.name(), ++channel.calls_, call.operation,
-                                                call.caller);
-  channel.tally()->calls.fetch_add(1, std::memory_order_relaxed);
-  channel.tally()->bytes.fetch_add(bytes, std::memory_order_relaxed);
+  if (communicator.detector_ == nullptr || communicator.detector_->failed()) return;
+  ticket_ = communicator.members().job->calls->begin(communicator.name(), ++communicator.calls_,
+                                                     signature.operation, signature.caller);
+  communicator.counters()->calls.fetch_add(1, std::memory_order_relaxed);
+  communicator.counters()->bytes.fetch_add(bytes, std::memory_order_relaxed);
 }
 
-Channel::Record::~Record() {
+Communicator::Record::~Record() {
   if (ticket_ == 0) return;
-  if (!channel_.health_->failed()) channel_.members().job->calls->end(ticket_, failed);
-  const auto waited = channel_.parts_.host->waited();
-  if (waited != channel_.tallied_) {
-    channel_.tally()->waited += (waited - std::exchange(channel_.tallied_, waited)).count();
+  if (!communicator_.detector_->failed()) communicator_.members().job->calls->end(ticket_, failed);
+  const auto waited = communicator_.parts_.host->waited();
+  if (waited != communicator_.counted_wait_) {
+    communicator_.counters()->waited +=
+        (waited - std::exchange(communicator_.counted_wait_, waited)).count();
   }
 }
 
-int64_t Channel::next_number(const std::string& kind) {
+int64_t Communicator::next_number(const std::string& kind) {
   const std::lock_guard lock(numbers_mutex_);
   return ++numbers_[kind];
 }
 
-void Channel::refuse(std::string_view operation, const std::string& problem) {
-  run(operation, 0, [&](Exchange&) { throw Refusal(problem); });
+void Communicator::refuse(std::string_view operation, const std::string& problem) {
+  run(operation, 0, [&](CallContext&) { throw InvalidArgument(problem); });
   __builtin_unreachable();
 }
 
-void Channel::finish_queued() {
+void Communicator::finish_queued() {
   queue_.drain();
   if (!side_stream_is_ahead_) return;
   const c10::impl::VirtualGuardImpl gpu(side_stream_->device_type());
@@ -84,8 +89,8 @@ void Channel::finish_queued() {
   side_stream_is_ahead_ = false;
 }
 
-std::shared_ptr<Task> Channel::start(std::string_view operation, const at::Tensor& input,
-                                     std::function<Task::Tensors(Exchange&)> body) {
+std::shared_ptr<Work> Communicator::start(std::string_view operation, const at::Tensor& input,
+                                          std::function<Work::Tensors(CallContext&)> body) {
   const Entry entry(*this, operation);
   const bool alone = members().size() == 1;
   // Without a tensor (scatter's other ranks), the result may still be on the group's GPU.
@@ -95,11 +100,11 @@ std::shared_ptr<Task> Channel::start(std::string_view operation, const at::Tenso
     finish_queued();
     side_stream_ = c10::impl::VirtualGuardImpl(place.type()).getStreamFromGlobalPool(place);
   }
-  auto task = std::make_shared<Task>(input, on_gpu ? side_stream_ : std::nullopt,
-                                     on_gpu && parts_.nccl ? health_->failure_flag() : nullptr);
-  auto run = [this, task, body = std::move(body), bytes = value_bytes(input),
-              call = Call{.operation = operation, .caller = Caller::current()}] {
-    task->run([&] { return perform(call, bytes, body); });
+  auto work = std::make_shared<Work>(input, on_gpu ? side_stream_ : std::nullopt,
+                                     on_gpu && parts_.nccl ? detector_->failure_flag() : nullptr);
+  auto run = [this, work, body = std::move(body), bytes = value_bytes(input),
+              signature = CallSignature{.operation = operation, .caller = CallScope::current()}] {
+    work->run([&] { return perform(signature, bytes, body); });
   };
 
   // NCCL needs its kernels launched in one order across all groups, so this thread launches them.
@@ -113,54 +118,54 @@ std::shared_ptr<Task> Channel::start(std::string_view operation, const at::Tenso
     });
   }
   if (on_gpu) side_stream_is_ahead_ = true;
-  return task;
+  return work;
 }
 
-Transport& Exchange::transport_for(const at::Tensor& x) const {
+Transport& CallContext::transport_for(const at::Tensor& x) const {
   if (x.is_cpu() || size() == 1) return host();
-  if (!channel.parts_.nccl) return *channel.staged_;
-  require(x.device() == channel.device(), "the tensor is on ", x.device(),
-          ", but this rank's device is ", channel.device(), "; move it to groups.device()");
-  return *channel.parts_.nccl;
+  if (!communicator.parts_.nccl) return *communicator.staged_;
+  require(x.device() == communicator.device(), "the tensor is on ", x.device(),
+          ", but this rank's device is ", communicator.device(), "; move it to groups.device()");
+  return *communicator.parts_.nccl;
 }
 
-void Channel::throw_for_user(Exchange& exchange) {
-  Call& call = exchange.call;
-  const std::string place = locate(call.operation, call.caller);
+void Communicator::throw_for_user(CallContext& call) {
+  CallSignature& signature = call.signature;
+  const std::string place = locate(signature.operation, signature.caller);
   try {
     try {
       try {
         throw;
-      } catch (const Refusal& refusal) {
-        call.refusal = refusal.what();
-        if (parts_.check_calls) parts_.host->meet(call.digest());
+      } catch (const InvalidArgument& invalid) {
+        signature.invalid_argument = invalid.what();
+        if (parts_.check_calls) parts_.host->checked_barrier(signature.fingerprint());
       }
-    } catch (const Disagreement&) {
-      throw MismatchError(place + ": the ranks made different calls.\n" + list_calls(call) +
+    } catch (const CallMismatch&) {
+      throw MismatchError(place + ": the ranks made different calls.\n" + list_calls(signature) +
                           "Every rank of a group must make the same calls in the same order.");
     }
   } catch (const MismatchError&) {
     throw;
-  } catch (const Stall& stall) {
-    std::string text = place + ": " + stall.what();
-    if (const auto* timeout = dynamic_cast<const Timeout*>(&stall)) {
+  } catch (const PeerFailure& failure) {
+    std::string text = place + ": " + failure.what();
+    if (const auto* timeout = dynamic_cast<const Timeout*>(&failure)) {
       text += ".\n" + report_calls(members(), timeout->absent);
     }
-    health_->fail(text);
+    detector_->fail(text);
     throw PeerError(text);
   } catch (const std::exception& error) {
     // Out of memory, say. This rank may have left the call half made, so none can go on.
-    if (health_ != nullptr) health_->fail(place + ": " + first_line(error));
+    if (detector_ != nullptr) detector_->fail(place + ": " + first_line(error));
     throw;
   }
-  throw Error(place + ": " + call.refusal);
+  throw Error(place + ": " + signature.invalid_argument);
 }
 
-std::string Channel::list_calls(const Call& call) {
+std::string Communicator::list_calls(const CallSignature& signature) {
   constexpr int64_t kRoom = 2048;
   const int size = members().size();
   const at::Tensor mine = at::zeros({1, kRoom}, at::kByte);
-  call.describe().copy(static_cast<char*>(mine.data_ptr()), kRoom - 1);
+  signature.describe().copy(static_cast<char*>(mine.data_ptr()), kRoom - 1);
   const at::Tensor all = at::empty({size, kRoom}, at::kByte);
   parts_.host->all_gather(kUnchecked, mine, all, {0, std::vector<int64_t>(size, 1)});
 

@@ -18,31 +18,31 @@
 
 namespace shardwise::detail {
 
-class Channel;
-class Connector;
+class Communicator;
+class CommunicatorFactory;
 
-/// One call in progress on a channel. An operation fills in `call`, then uses a transport.
-struct Exchange {
-  Channel& channel;
-  Call call;
+/// One call in progress on a channel. An operation fills in `signature`, then uses a transport.
+struct CallContext {
+  Communicator& communicator;
+  CallSignature signature;
 
   int rank() const;
   int size() const;
-  /// Of `call` as it now stands; `kUnchecked` if the layout turns checking off.
-  Digest digest() const;
+  /// Of `signature` as it now stands; `kUnchecked` if the layout turns checking off.
+  Fingerprint fingerprint() const;
   Transport& host() const;
   Transport& transport_for(const at::Tensor& x) const;
 };
 
 /// A group's counters, which its further channels add to as well.
-struct Tally {
+struct Counters {
   std::atomic<int64_t> calls = 0;
   std::atomic<int64_t> bytes = 0;
   std::atomic<Clock::rep> waited = 0;
 };
 
 /// What stands behind a `Group`: its transports, and the order and the errors of its calls.
-class Channel {
+class Communicator {
  public:
   struct Parts {
     std::string name;
@@ -51,18 +51,20 @@ class Channel {
     bool check_calls = true;
     bool overlap = false;
     std::unique_ptr<Transport> host = {};
-    std::unique_ptr<Transport> nccl = {};             // may use `host`; null without NCCL
-    int copies = 1;                                   // of the model, among the members
-    std::shared_ptr<const Connector> connector = {};  // what made this; null for a group of one
-    std::shared_ptr<Tally> tally = std::make_shared<Tally>();
+    std::unique_ptr<Transport> nccl = {};  // may use `host`; null without NCCL
+    int copies = 1;                        // of the model, among the members
+    std::shared_ptr<const CommunicatorFactory> factory =
+        {};  // what made this; null for a group of one
+    std::shared_ptr<Counters> counters = std::make_shared<Counters>();
   };
   /// A group of one, whose only member is the world rank `rank`.
-  static std::shared_ptr<Channel> solo(const std::string& name, int rank, c10::Device device);
+  static std::shared_ptr<Communicator> single_rank(const std::string& name, int rank,
+                                                   c10::Device device);
 
-  explicit Channel(Parts parts);
-  Channel(const Channel&) = delete;
-  Channel& operator=(const Channel&) = delete;
-  ~Channel();
+  explicit Communicator(Parts parts);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
 
   const std::string& name() const { return parts_.name; }
   const Members& members() const { return parts_.members; }
@@ -70,8 +72,8 @@ class Channel {
   /// Whether sending during a computation pays. On shm the sender's own core does the work.
   bool overlaps() const { return parts_.overlap; }
   int copies() const { return parts_.copies; }
-  const Connector& connector() const { return *parts_.connector; }
-  const std::shared_ptr<Tally>& tally() const { return parts_.tally; }
+  const CommunicatorFactory& factory() const { return *parts_.factory; }
+  const std::shared_ptr<Counters>& counters() const { return parts_.counters; }
   /// 1 the first time that it is asked for `kind`, then 2. Safe from any thread.
   int64_t next_number(const std::string& kind);
   std::string backend() const { return (parts_.nccl ? parts_.nccl : parts_.host)->name(); }
@@ -79,40 +81,40 @@ class Channel {
   /// How errors begin: "all_reduce on group 'tensor' (rank 1)".
   std::string locate(std::string_view operation, const std::string& caller) const;
 
-  /// Runs `body(Exchange&)` now, after any queued calls. `bytes` is the size of its input.
+  /// Runs `body(CallContext&)` now, after any queued calls. `bytes` is the size of its input.
   template <typename Body>
   auto run(std::string_view operation, int64_t bytes, Body&& body) {
     const Entry entry(*this, operation);
     finish_queued();
-    return perform({.operation = operation, .caller = Caller::current()}, bytes, body);
+    return perform({.operation = operation, .caller = CallScope::current()}, bytes, body);
   }
 
   /// Fails a call whose arguments are bad, together with the ranks that may be waiting in it.
   [[noreturn]] void refuse(std::string_view operation, const std::string& problem);
 
   /// Queues `body`, which reads `input` and owns all that it uses.
-  std::shared_ptr<Task> start(std::string_view operation, const at::Tensor& input,
-                              std::function<Task::Tensors(Exchange&)> body);
+  std::shared_ptr<Work> start(std::string_view operation, const at::Tensor& input,
+                              std::function<Work::Tensors(CallContext&)> body);
 
  private:
-  friend struct Exchange;
+  friend struct CallContext;
 
   /// Marks the channel as in use by this thread.
   class Entry {
    public:
-    Entry(Channel& channel, std::string_view operation);
+    Entry(Communicator& communicator, std::string_view operation);
     Entry(const Entry&) = delete;
     Entry& operator=(const Entry&) = delete;
-    ~Entry() { channel_.entered_.store(false, std::memory_order_release); }
+    ~Entry() { communicator_.entered_.store(false, std::memory_order_release); }
 
    private:
-    Channel& channel_;
+    Communicator& communicator_;
   };
 
   /// Enters a call in the rank's log, the group's counters and the profiler's trace.
   class Record {
    public:
-    Record(Channel& channel, const Call& call, int64_t bytes);
+    Record(Communicator& communicator, const CallSignature& signature, int64_t bytes);
     Record(const Record&) = delete;
     Record& operator=(const Record&) = delete;
     ~Record();
@@ -120,49 +122,49 @@ class Channel {
     bool failed = false;
 
    private:
-    Channel& channel_;
+    Communicator& communicator_;
     TraceSpan span_;
     uint64_t ticket_ = 0;  // none in a group of one
   };
 
   template <typename Body>
-  auto perform(Call call, int64_t bytes, Body& body) {
-    Record record(*this, call, bytes);
+  auto perform(CallSignature signature, int64_t bytes, Body& body) {
+    Record record(*this, signature, bytes);
     const c10::NoGradGuard no_grad;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    Exchange exchange{*this, std::move(call)};
+    CallContext call{*this, std::move(signature)};
     try {
-      if (health_ != nullptr) health_->check();
-      return body(exchange);
+      if (detector_ != nullptr) detector_->check();
+      return body(call);
     } catch (...) {
       record.failed = true;
-      throw_for_user(exchange);
+      throw_for_user(call);
     }
   }
 
   void finish_queued();
   /// Turns the exception in flight into the user's error, meeting the other ranks if need be.
-  [[noreturn]] void throw_for_user(Exchange& exchange);
-  std::string list_calls(const Call& call);
+  [[noreturn]] void throw_for_user(CallContext& call);
+  std::string list_calls(const CallSignature& signature);
 
   Parts parts_;
-  Health* health_;
+  FailureDetector* detector_;
   std::unique_ptr<Transport> staged_;
   std::atomic<bool> entered_ = false;
   std::optional<c10::Stream> side_stream_;  // where background calls on a GPU run
   bool side_stream_is_ahead_ = false;
   uint64_t calls_ = 0;
-  Clock::duration tallied_ = {};  // of the transport's waiting
+  Clock::duration counted_wait_ = {};  // of the transport's waiting
   std::mutex numbers_mutex_;
   std::map<std::string, int64_t> numbers_;
   CallQueue queue_;  // last, so that its calls end before the transports do
 };
 
-inline int Exchange::rank() const { return channel.members().rank; }
-inline int Exchange::size() const { return channel.members().size(); }
-inline Transport& Exchange::host() const { return *channel.parts_.host; }
-inline Digest Exchange::digest() const {
-  return channel.parts_.check_calls ? call.digest() : kUnchecked;
+inline int CallContext::rank() const { return communicator.members().rank; }
+inline int CallContext::size() const { return communicator.members().size(); }
+inline Transport& CallContext::host() const { return *communicator.parts_.host; }
+inline Fingerprint CallContext::fingerprint() const {
+  return communicator.parts_.check_calls ? signature.fingerprint() : kUnchecked;
 }
 
 }  // namespace shardwise::detail

@@ -14,31 +14,30 @@ constexpr const char* kNoRoom = "no room";
 
 }  // namespace
 
-Connector::Connector(const Layout& layout, const Members& world, int model_size, c10::Device device,
-                     bool use_nccl)
+CommunicatorFactory::CommunicatorFactory(const Layout& layout, const Members& world, int model_size,
+                                         c10::Device device, bool use_nccl)
     : layout_(layout),
       model_size_(model_size),
       device_(device),
-      nccl_(use_nccl ? make_nccl_hub(world, device, layout.share_gpus) : nullptr) {}
+      nccl_(use_nccl ? make_nccl_communicators(world, device, layout.share_gpus) : nullptr) {}
 
-bool Connector::can_share_memory(const Members& members) const {
-  const auto& board = members.job->board;
-  return layout_.backend != "gloo" && board && board->has_all(members.ranks);
+bool CommunicatorFactory::can_share_memory(const Members& members) const {
+  const auto& registry = members.job->registry;
+  return layout_.backend != "gloo" && registry && registry->has_all(members.ranks);
 }
 
-std::string Connector::offer(const Members& members) const {
-  const auto region = reserve_region(*members.job->board, members.size());
+std::string CommunicatorFactory::reserve_shm(const Members& members) const {
+  const auto region = reserve_region(*members.job->registry, members.size());
   return region ? concat(region->offset, " ", region->capacity) : kNoRoom;
 }
 
-std::unique_ptr<Transport> Connector::host_transport(const std::string& name,
-                                                     const Members& members,
-                                                     const std::string& offer) const {
+std::unique_ptr<Transport> CommunicatorFactory::host_transport(
+    const std::string& name, const Members& members, const std::string& region_text) const {
   Region region{};
-  if (std::istringstream(offer) >> region.offset >> region.capacity) {
+  if (std::istringstream(region_text) >> region.offset >> region.capacity) {
     return make_shm_transport(members, region);
   }
-  const bool short_of_room = offer == kNoRoom || !members.job->board;
+  const bool short_of_room = region_text == kNoRoom || !members.job->registry;
   if (layout_.backend == "shm") {
     reject(layout_, "backend",
            concat("`backend: shm` cannot serve group '", name, "': ",
@@ -49,37 +48,40 @@ std::unique_ptr<Transport> Connector::host_transport(const std::string& name,
     TORCH_WARN("group '", name, "' uses Gloo, which is slower, because /dev/shm is full or ",
                "missing; make room there (in Docker, with --shm-size)");
   }
-  return make_c10d_transport(make_gloo_link(members), members.rank, members.size(),
+  return make_c10d_transport(make_gloo_connection(members), members.rank, members.size(),
                              layout_.reduce_in_float32);
 }
 
-std::shared_ptr<Channel> Connector::connect(const std::string& name, const Members& members,
-                                            const std::string& offer,
-                                            std::shared_ptr<Tally> tally) const {
-  Channel::Parts parts{.name = name,
-                       .members = members,
-                       .device = device_,
-                       .check_calls = layout_.check_calls,
-                       .host = host_transport(name, members, offer),
-                       // A group spans all of `data`, the slowest axis, or none of it.
-                       .copies = (members.ranks.back() - members.ranks.front()) / model_size_ + 1,
-                       .connector = shared_from_this(),
-                       .tally = std::move(tally)};
+std::shared_ptr<Communicator> CommunicatorFactory::connect(
+    const std::string& name, const Members& members, const std::string& region_text,
+    std::shared_ptr<Counters> counters) const {
+  Communicator::Parts parts{
+      .name = name,
+      .members = members,
+      .device = device_,
+      .check_calls = layout_.check_calls,
+      .host = host_transport(name, members, region_text),
+      // A group spans all of `data`, the slowest axis, or none of it.
+      .copies = (members.ranks.back() - members.ranks.front()) / model_size_ + 1,
+      .factory = shared_from_this(),
+      .counters = std::move(counters)};
   if (nccl_) {
-    parts.nccl = make_c10d_transport(make_nccl_link(nccl_, members, *parts.host), members.rank,
-                                     members.size(), layout_.reduce_in_float32);
+    parts.nccl = make_c10d_transport(make_nccl_connection(nccl_, members, *parts.host),
+                                     members.rank, members.size(), layout_.reduce_in_float32);
   }
   parts.overlap = layout_.overlap && (parts.nccl || parts.host->name() != "shm");
-  return std::make_shared<Channel>(std::move(parts));
+  return std::make_shared<Communicator>(std::move(parts));
 }
 
-Group open_sibling(const Group& group, const std::string& name) {
-  const Connector& connector = group.channel().connector();
-  Members members = group.channel().members();
-  members.key += concat("/", group.channel().next_number("channel"));
-  const bool offers = members.rank == 0 && connector.can_share_memory(members);
-  const auto offer = all_gather_object(offers ? connector.offer(members) : "", group).front();
-  return Group(connector.connect(name, members, offer.toStringRef(), group.channel().tally()));
+Group duplicate_group(const Group& group, const std::string& name) {
+  const CommunicatorFactory& factory = group.communicator().factory();
+  Members members = group.communicator().members();
+  members.key += concat("/", group.communicator().next_number("channel"));
+  const bool offers = members.rank == 0 && factory.can_share_memory(members);
+  const auto region_text =
+      all_gather_object(offers ? factory.reserve_shm(members) : "", group).front();
+  return Group(
+      factory.connect(name, members, region_text.toStringRef(), group.communicator().counters()));
 }
 
 }  // namespace shardwise::detail

@@ -15,30 +15,30 @@ namespace shardwise::detail {
 /// Chooses each group's transports and makes its channel.
 ///
 /// A group on one host takes two steps, since its first rank reserves the memory for all: that
-/// rank calls `offer`, the others learn the text that it returns, and all call `connect`.
-class Connector : public std::enable_shared_from_this<Connector> {
+/// rank calls `region_text`, the others learn the text that it returns, and all call `connect`.
+class CommunicatorFactory : public std::enable_shared_from_this<CommunicatorFactory> {
  public:
-  Connector(const Layout& layout, const Members& world, int model_size, c10::Device device,
-            bool use_nccl);
+  CommunicatorFactory(const Layout& layout, const Members& world, int model_size,
+                      c10::Device device, bool use_nccl);
 
   bool can_share_memory(const Members& members) const;
-  std::string offer(const Members& members) const;
-  /// `offer` is empty for a group that cannot share memory.
-  std::shared_ptr<Channel> connect(const std::string& name, const Members& members,
-                                   const std::string& offer,
-                                   std::shared_ptr<Tally> tally = std::make_shared<Tally>()) const;
+  std::string reserve_shm(const Members& members) const;
+  /// `region_text` is empty for a group that cannot share memory.
+  std::shared_ptr<Communicator> connect(
+      const std::string& name, const Members& members, const std::string& region_text,
+      std::shared_ptr<Counters> counters = std::make_shared<Counters>()) const;
 
  private:
   std::unique_ptr<Transport> host_transport(const std::string& name, const Members& members,
-                                            const std::string& offer) const;
+                                            const std::string& region_text) const;
 
   Layout layout_;
   int model_size_;
   c10::Device device_;
-  std::shared_ptr<NcclHub> nccl_;
+  std::shared_ptr<NcclCommunicators> nccl_;
 };
 
 /// A new channel for the same two or more ranks, with an order of calls of its own. All call it.
-Group open_sibling(const Group& group, const std::string& name);
+Group duplicate_group(const Group& group, const std::string& name);
 
 }  // namespace shardwise::detail

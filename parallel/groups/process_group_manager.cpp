@@ -29,32 +29,33 @@ struct ProcessGroupManager::State {
 
   ~State() {
     if (job && std::uncaught_exceptions() > exceptions_at_start) {
-      job->health->fail(detail::threw_exception(job->rank));
+      job->detector->fail(detail::threw_exception(job->rank));
     }
   }
 
   void start_alone(const Grid& grid) {
-    for (const auto& name : grid.names()) add(name, detail::Channel::solo(name, 0, device));
+    for (const auto& name : grid.names())
+      add(name, detail::Communicator::single_rank(name, 0, device));
   }
 
   void start(const detail::Launch& launch, const c10::intrusive_ptr<c10d::Store>& store,
              bool rank_0_serves) {
     const auto gpus = detail::Gpus::detect();
     std::optional<Grid> grid;
-    detail::Arrival arrival{launch.rank, launch.size, layout.timeout_seconds, {}};
+    detail::RankInfo info{launch.rank, launch.size, layout.timeout_seconds, {}};
     try {
       grid.emplace(layout, launch.size);
       // Consecutive world ranks get different GPUs too, if the launcher names no local rank.
       device = detail::choose_device(layout, launch.local_rank.value_or(launch.rank), gpus);
-      arrival.settings = concat(describe(layout, *grid), "device: ", device.type(), "\n");
+      info.settings = concat(describe(layout, *grid), "device: ", device.type(), "\n");
     } catch (const ConfigError& error) {
       if (launch.size == 1) throw;
-      arrival.problem = error.what();  // told to all, or the others would wait for this rank
+      info.problem = error.what();  // told to all, or the others would wait for this rank
     }
     if (device.is_cuda()) {
       c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
-      if (!layout.share_gpus) arrival.claim = detail::gpu_identity(device);
-      arrival.claim_conflict =
+      if (!layout.share_gpus) info.claim = detail::gpu_identity(device);
+      info.claim_conflict =
           concat("rank ", launch.rank, " would share ", device,
                  " with another rank (its host shows ", gpus.count,
                  " GPUs); start one rank a GPU, or write `share_gpus: true` or ", "`device: cpu`");
@@ -63,7 +64,7 @@ struct ProcessGroupManager::State {
 
     // This also starts OpenMP, which dies if we take its page of /dev/shm first.
     const int threads = at::get_num_threads();
-    detail::Rendezvous rendezvous(store, arrival);
+    detail::Rendezvous rendezvous(store, info);
     job = rendezvous.job();
     job->master_address = launch.master_address;
     if (rank_0_serves) job->store_lease = detail::lease_store(*job, launch.size);
@@ -99,23 +100,23 @@ struct ProcessGroupManager::State {
       return detail::Members{job, std::move(key), std::move(ranks), static_cast<int>(rank)};
     };
 
-    const auto connector = std::make_shared<detail::Connector>(
+    const auto factory = std::make_shared<detail::CommunicatorFactory>(
         layout, members_of("world"), grid.axes().back().stride, device, use_nccl);
     for (const auto& name : names) {
       const detail::Members members = members_of(name);
       const std::string shown = Grid::shown(name);
       if (members.size() == 1) {
-        add(name, detail::Channel::solo(shown, job->rank, device));
+        add(name, detail::Communicator::single_rank(shown, job->rank, device));
         continue;
       }
-      std::string offer;
-      if (connector->can_share_memory(members) && members.rank == 0) {
-        offer = connector->offer(members);
-        rendezvous.publish(members.key, offer);
-      } else if (connector->can_share_memory(members)) {
-        offer = rendezvous.fetch(members.key, members.ranks.front());
+      std::string region_text;
+      if (factory->can_share_memory(members) && members.rank == 0) {
+        region_text = factory->reserve_shm(members);
+        rendezvous.publish(members.key, region_text);
+      } else if (factory->can_share_memory(members)) {
+        region_text = rendezvous.fetch(members.key, members.ranks.front());
       }
-      add(name, connector->connect(shown, members, offer));
+      add(name, factory->connect(shown, members, region_text));
     }
     for (const auto& axis : grid.axes()) {
       if (axis.size > 1) axes.push_back(groups.at(axis.name));
@@ -123,8 +124,8 @@ struct ProcessGroupManager::State {
     groups.erase(Grid::kRest);
   }
 
-  void add(const std::string& name, std::shared_ptr<detail::Channel> channel) {
-    groups.emplace(name, Group(std::move(channel)));
+  void add(const std::string& name, std::shared_ptr<detail::Communicator> communicator) {
+    groups.emplace(name, Group(std::move(communicator)));
   }
 
   Layout layout;
@@ -202,7 +203,7 @@ const Layout& ProcessGroupManager::layout() const { return state_->layout; }
 
 void ProcessGroupManager::abort() const {
   if (const auto& job = state_->job)
-    job->health->fail(concat("rank ", job->rank, " called abort()"));
+    job->detector->fail(concat("rank ", job->rank, " called abort()"));
 }
 
 }  // namespace shardwise

@@ -28,7 +28,7 @@ void order_streams(c10::Stream awaited, c10::Stream waiting) {
   event.block(waiting);
 }
 
-Task::Task(const at::Tensor& input, std::optional<c10::Stream> stream,
+Work::Work(const at::Tensor& input, std::optional<c10::Stream> stream,
            std::shared_ptr<const std::atomic<bool>> aborted)
     : stream_(stream), aborted_(std::move(aborted)) {
   if (!stream_) return;
@@ -36,7 +36,7 @@ Task::Task(const at::Tensor& input, std::optional<c10::Stream> stream,
   mark_used_on(input, *stream_);
 }
 
-Task::~Task() {
+Work::~Work() {
   if (!error_ || waited_) return;
   try {
     std::rethrow_exception(error_);
@@ -47,7 +47,7 @@ Task::~Task() {
   }
 }
 
-void Task::run(const std::function<Tensors()>& call) noexcept {
+void Work::run(const std::function<Tensors()>& call) noexcept {
   try {
     const c10::OptionalStreamGuard guard(stream_);
     results_ = call();
@@ -62,7 +62,7 @@ void Task::run(const std::function<Tensors()>& call) noexcept {
   finished_.notify_all();
 }
 
-const Task::Tensors& Task::wait() {
+const Work::Tensors& Work::wait() {
   waited_ = true;
   if (!is_ready()) {
     std::unique_lock lock(mutex_);
@@ -82,8 +82,8 @@ const Task::Tensors& Task::wait() {
   return results_;
 }
 
-const std::vector<at::Tensor>& wait_for(Task& task) { return task.wait(); }
+const std::vector<at::Tensor>& wait_for(Work& work) { return work.wait(); }
 
-bool is_ready(const Task& task) { return task.is_ready(); }
+bool is_ready(const Work& work) { return work.is_ready(); }
 
 }  // namespace shardwise::detail

@@ -15,18 +15,18 @@
 namespace shardwise::detail {
 
 /// The outcome of one background call, shared by its `Pending` and whoever runs it.
-class Task {
+class Work {
  public:
   using Tensors = std::vector<at::Tensor>;
 
   /// With a `stream`, the call runs there, after what the current stream has queued for `input`.
   /// `aborted`, if given, tells whether work that was launched there may have been cut short.
-  Task(const at::Tensor& input, std::optional<c10::Stream> stream,
+  Work(const at::Tensor& input, std::optional<c10::Stream> stream,
        std::shared_ptr<const std::atomic<bool>> aborted);
-  Task(const Task&) = delete;
-  Task& operator=(const Task&) = delete;
+  Work(const Work&) = delete;
+  Work& operator=(const Work&) = delete;
   /// Warns of an error that nobody waited for.
-  ~Task();
+  ~Work();
 
   void run(const std::function<Tensors()>& call) noexcept;
   const Tensors& wait();

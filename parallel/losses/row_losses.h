@@ -10,7 +10,7 @@ namespace shardwise::detail {
 
 using LossOptions = torch::nn::functional::CrossEntropyFuncOptions;
 
-/// Throws `Refusal`. `rows` is the logits' shape without its last dimension.
+/// Throws `InvalidArgument`. `rows` is the logits' shape without its last dimension.
 void check_target(at::IntArrayRef rows, const at::Tensor& target, int64_t vocabulary,
                   const LossOptions& options);
 

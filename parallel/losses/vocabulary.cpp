@@ -29,8 +29,8 @@ Partition check_logits(const Tensor& logits, int64_t vocabulary, const Group& gr
           "; pass this rank's part, with the classes last");
   more();
   return classes;
-} catch (const detail::Refusal& refusal) {
-  group.channel().refuse("check", refusal.what());
+} catch (const detail::InvalidArgument& invalid) {
+  group.communicator().refuse("check", invalid.what());
 }
 
 /// The greatest `k` along the last dimension, equal ones in their present order.
@@ -44,7 +44,7 @@ std::tuple<Tensor, Tensor> greatest(const Tensor& x, int64_t k) {
 
 Tensor vocab_parallel_cross_entropy(const Tensor& logits, const Tensor& target, int64_t vocabulary,
                                     const Group& group, const LossOptions& options) {
-  const detail::Caller caller("vocab_parallel_cross_entropy");
+  const detail::CallScope caller("vocab_parallel_cross_entropy");
   const Partition classes = check_logits(logits, vocabulary, group, [&] {
     detail::check_target(logits.sizes().slice(0, logits.dim() - 1), target, vocabulary, options);
   });
@@ -57,7 +57,7 @@ Tensor vocab_parallel_cross_entropy(const Tensor& logits, const Tensor& target, 
 
 std::tuple<Tensor, Tensor> vocab_parallel_topk(const Tensor& logits, int64_t k, int64_t vocabulary,
                                                const Group& group) {
-  const detail::Caller caller("vocab_parallel_topk");
+  const detail::CallScope caller("vocab_parallel_topk");
   const Partition classes = check_logits(logits, vocabulary, group, [&] {
     require(k >= 1 && k <= vocabulary, "k is ", k, "; give 1 to ", vocabulary);
   });
@@ -80,9 +80,9 @@ Tensor vocab_parallel_argmax(const Tensor& logits, int64_t vocabulary, const Gro
 
 Tensor vocab_parallel_sample(const Tensor& logits, int64_t k, double temperature,
                              int64_t vocabulary, const Group& group) {
-  const detail::Caller caller("vocab_parallel_sample");
+  const detail::CallScope caller("vocab_parallel_sample");
   if (!(temperature > 0)) {
-    group.channel().refuse("check", "give a temperature above 0; for none, k = 1 is greedy");
+    group.communicator().refuse("check", "give a temperature above 0; for none, k = 1 is greedy");
   }
   const auto [values, indices] = vocab_parallel_topk(logits, k, vocabulary, group);
   const Tensor odds = (values.to(at::kCPU, at::kDouble) / temperature).softmax(-1).reshape({-1, k});

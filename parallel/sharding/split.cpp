@@ -38,9 +38,9 @@ Placement check_placement(Placement placement, at::IntArrayRef shape, const std:
     for (size_t j = 0; j < i; ++j) check_independent(placement[j], split);
   }
   return placement;
-} catch (const Refusal& refusal) {
+} catch (const InvalidArgument& invalid) {
   throw ConfigError(concat(name, " has the shape ", shape,
-                           ", which does not fit its placement: ", refusal.what()));
+                           ", which does not fit its placement: ", invalid.what()));
 }
 
 }  // namespace

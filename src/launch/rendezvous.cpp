@@ -12,24 +12,24 @@ namespace {
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
 // A generation's verdict is one of these letters, followed by any error's text.
-constexpr char kGo = 'G';
+constexpr char kSucceeded = 'G';
 constexpr char kClosed = 'C';
-constexpr char kWrong = 'W';
+constexpr char kBadConfig = 'W';
 constexpr char kAbsent = 'A';
 
 StorePtr generation_keys(const StorePtr& store, int64_t generation) {
   return c10::make_intrusive<c10d::PrefixStore>(concat("shardwise/", generation), store);
 }
 
-std::string never_came(const std::vector<int>& absent, const Arrival& arrival) {
-  return concat(absent.empty() ? "a rank" : name_ranks(absent), " of ", arrival.size,
-                " did not arrive within ", arrival.timeout_seconds,
+std::string did_not_arrive(const std::vector<int>& absent, const RankInfo& info) {
+  return concat(absent.empty() ? "a rank" : name_ranks(absent), " of ", info.size,
+                " did not arrive within ", info.timeout_seconds,
                 " s; check that every rank starts and makes its ProcessGroupManager");
 }
 
-std::string first_difference(const std::string& leaders, const Arrival& arrival) {
+std::string first_difference(const std::string& leaders, const RankInfo& info) {
   std::istringstream theirs(leaders);
-  std::istringstream ours(arrival.settings);
+  std::istringstream ours(info.settings);
   std::string their_line;
   std::string our_line;
   while (their_line == our_line && (theirs || ours)) {
@@ -37,7 +37,7 @@ std::string first_difference(const std::string& leaders, const Arrival& arrival)
     if (!std::getline(ours, our_line)) our_line = "nothing more";
   }
   return concat("the ranks were given different layouts: rank 0 has `", their_line, "` where rank ",
-                arrival.rank, " has `", our_line, "`; give all the same layout");
+                info.rank, " has `", our_line, "`; give all the same layout");
 }
 
 std::vector<std::string> finished_keys(int size, const std::vector<int>& absent = {}) {
@@ -51,71 +51,72 @@ std::vector<std::string> finished_keys(int size, const std::vector<int>& absent 
 }
 
 /// One rank's way through the generations. It blocks, so it runs on a courier.
-class Meeting {
+class Handshake {
  public:
-  Meeting(StorePtr store, Arrival arrival)
-      : store_(std::move(store)), me_(std::move(arrival)), deadline_(me_.timeout_seconds) {}
+  Handshake(StorePtr store, RankInfo info)
+      : store_(std::move(store)), me_(std::move(info)), deadline_(me_.timeout_seconds) {}
 
-  void hold() {
-    if (me_.rank == 0) return lead();
+  void run() {
+    if (me_.rank == 0) return open_generation();
     int64_t generation = std::max<int64_t>(1, store_->add(kCounter, 0));
-    while (!follow(generation)) ++generation;
-    if (verdict[0] != kGo) keys->set(concat("finished/", me_.rank), "");
+    while (!join_generation(generation)) ++generation;
+    if (outcome[0] != kSucceeded) keys->set(concat("finished/", me_.rank), "");
   }
 
   StorePtr keys;
-  std::shared_ptr<Board> board;
-  std::string verdict;
+  std::shared_ptr<HostRegistry> registry;
+  std::string outcome;
 
  private:
   static constexpr const char* kCounter = "shardwise/generation";
 
-  void lead() {
+  void open_generation() {
     const int64_t generation = store_->add(kCounter, 1);
     generation_keys(store_, generation - 1)->compareSet("verdict", "", std::string(1, kClosed));
     keys = generation_keys(store_, generation);
     const std::string segment = Segment::random_name();
     keys->set("open", concat(segment, " ", me_.size, "\n", me_.settings));
 
-    RollCall roll(*keys, "roll", me_.size);
-    roll.take_seat(0);
-    sign_in(roll, segment, me_.size, me_.settings);
-    const bool complete = roll.await_all(deadline_);
-    const std::vector<int> absent = complete ? std::vector<int>{} : roll.absentees();
+    StoreBarrier barrier(*keys, "roll", me_.size);
+    barrier.claim_slot(0);
+    register_rank(barrier, segment, me_.size, me_.settings);
+    const bool complete = barrier.await_all(deadline_);
+    const std::vector<int> absent = complete ? std::vector<int>{} : barrier.absent_ranks();
     if (keys->check({"problem"})) {
-      verdict = kWrong + keys->get_to_str("problem");
+      outcome = kBadConfig + keys->get_to_str("problem");
     } else {
-      verdict = complete ? std::string(1, kGo) : kAbsent + never_came(absent, me_);
+      outcome = complete ? std::string(1, kSucceeded) : kAbsent + did_not_arrive(absent, me_);
     }
-    keys->set("verdict", verdict);
-    if (verdict[0] != kGo) await_keys(*keys, finished_keys(me_.size, absent), Deadline(1));
+    keys->set("verdict", outcome);
+    if (outcome[0] != kSucceeded) await_keys(*keys, finished_keys(me_.size, absent), Deadline(1));
   }
 
   /// False if `generation` turns out to be an earlier one.
-  bool follow(int64_t generation) {
-    board.reset();
+  bool join_generation(int64_t generation) {
+    registry.reset();
     keys = generation_keys(store_, generation);
     if (!await_keys(*keys, {"open"}, deadline_)) {
-      verdict =
-          kAbsent + never_came({0}, me_) + " (it may also have given up, or count fewer ranks)";
+      outcome =
+          kAbsent + did_not_arrive({0}, me_) + " (it may also have given up, or count fewer ranks)";
       return true;
     }
     const std::string notice = keys->get_to_str("open");
     std::string segment;
     int size = 0;
     std::istringstream(notice) >> segment >> size;
-    RollCall roll(*keys, "roll", size);
-    if (me_.rank >= size || keys->check({"verdict"}) || !roll.take_seat(me_.rank)) return false;
+    StoreBarrier barrier(*keys, "roll", size);
+    if (me_.rank >= size || keys->check({"verdict"}) || !barrier.claim_slot(me_.rank)) return false;
 
-    sign_in(roll, segment, size, notice.substr(notice.find('\n') + 1));
-    verdict = await_keys(*keys, {"verdict"}, deadline_)
+    register_rank(barrier, segment, size, notice.substr(notice.find('\n') + 1));
+    outcome = await_keys(*keys, {"verdict"}, deadline_)
                   ? keys->get_to_str("verdict")
-                  : kAbsent + never_came(roll.absentees(), me_);
-    return verdict[0] != kClosed;
+                  : kAbsent + did_not_arrive(barrier.absent_ranks(), me_);
+    return outcome[0] != kClosed;
   }
 
-  void sign_in(RollCall& roll, const std::string& segment, int size, const std::string& settings) {
-    board = Board::attach(segment, me_.rank, size);
+  void register_rank(StoreBarrier& barrier, const std::string& segment, int size,
+                     const std::string& settings) {
+    registry = HostRegistry::attach(segment, me_.rank, size);
     std::string problem = me_.problem;
     // Rank 0 has no settings to compare if it has a problem, and reports that itself.
     if (problem.empty() && !settings.empty() && settings != me_.settings) {
@@ -125,45 +126,45 @@ class Meeting {
       problem = me_.claim_conflict;
     }
     if (!problem.empty()) keys->compareSet("problem", "", problem);
-    roll.answer();
+    barrier.arrive();
   }
 
   StorePtr store_;
-  Arrival me_;
+  RankInfo me_;
   Deadline deadline_;
 };
 
 }  // namespace
 
-Rendezvous::Rendezvous(const StorePtr& store, const Arrival& arrival) : arrival_(arrival) {
+Rendezvous::Rendezvous(const StorePtr& store, const RankInfo& info) : info_(info) {
   Segment::remove_abandoned();
-  const auto meeting = std::make_shared<Meeting>(store, arrival);
-  attend([meeting] { meeting->hold(); });
-  const std::string text = meeting->verdict.substr(1);
-  if (meeting->verdict[0] == kWrong) throw ConfigError(text);
-  if (meeting->verdict[0] == kAbsent) {
-    throw PeerError(concat("start-up (rank ", arrival.rank, "): ", text));
+  const auto handshake = std::make_shared<Handshake>(store, info);
+  run_blocking([handshake] { handshake->run(); });
+  const std::string text = handshake->outcome.substr(1);
+  if (handshake->outcome[0] == kBadConfig) throw ConfigError(text);
+  if (handshake->outcome[0] == kAbsent) {
+    throw PeerError(concat("start-up (rank ", info.rank, "): ", text));
   }
 
-  if (meeting->board) meeting->board->segment().remove_name();
+  if (handshake->registry) handshake->registry->segment().remove_name();
   job_ = std::make_shared<Job>();
-  job_->rank = arrival.rank;
-  job_->store = meeting->keys;
-  job_->board = meeting->board;
-  job_->health = std::make_shared<Health>(arrival.timeout_seconds, meeting->board);
-  job_->calls = std::make_shared<CallLog>(meeting->board, arrival.rank);
+  job_->rank = info.rank;
+  job_->store = handshake->keys;
+  job_->registry = handshake->registry;
+  job_->detector = std::make_shared<FailureDetector>(info.timeout_seconds, handshake->registry);
+  job_->calls = std::make_shared<CallLog>(handshake->registry, info.rank);
 }
 
 void Rendezvous::publish(const std::string& key, const std::string& value) {
-  attend([store = job_->store, key, value] { store->set(key, value); });
+  run_blocking([store = job_->store, key, value] { store->set(key, value); });
 }
 
 std::string Rendezvous::fetch(const std::string& key, int from) {
   const auto value = std::make_shared<std::string>();
-  attend(
-      [store = job_->store, key, value, late = job_->health->timeout(std::vector{from}),
-       deadline = Deadline(arrival_.timeout_seconds)] {
-        if (!await_keys(*store, {key}, deadline)) throw Stall(late.what());
+  run_blocking(
+      [store = job_->store, key, value, late = job_->detector->timeout(std::vector{from}),
+       deadline = Deadline(info_.timeout_seconds)] {
+        if (!await_keys(*store, {key}, deadline)) throw PeerFailure(late.what());
         *value = store->get_to_str(key);
       },
       {from});
@@ -171,13 +172,13 @@ std::string Rendezvous::fetch(const std::string& key, int from) {
 }
 
 void Rendezvous::finish() {
-  if (arrival_.rank != 0) {
-    publish(concat("finished/", arrival_.rank), "");
+  if (info_.rank != 0) {
+    publish(concat("finished/", info_.rank), "");
   } else {
     await_finished();
   }
   // Only now: nothing waits on this connection any more, so `set` cannot block.
-  job_->health->announce_with([store = job_->store](const std::string& cause) {
+  job_->detector->set_on_failure([store = job_->store](const std::string& cause) {
     try {
       store->set(kFailureKey, cause);
     } catch (const std::exception&) {
@@ -188,32 +189,32 @@ void Rendezvous::finish() {
 
 void Rendezvous::await_finished() {
   // A courtesy, and short: a rank that died on the way is named by the first call that needs it.
-  attend([store = job_->store, keys = finished_keys(arrival_.size),
-          deadline = Deadline(std::min(arrival_.timeout_seconds, 10.0))] {
+  run_blocking([store = job_->store, keys = finished_keys(info_.size),
+                deadline = Deadline(std::min(info_.timeout_seconds, 10.0))] {
     while (!store->check(keys) && !deadline.passed()) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
   });
 }
 
-void Rendezvous::attend(std::function<void()> errand, const std::vector<int>& awaited) {
-  const Deadline deadline(arrival_.timeout_seconds + kStoreGraceSeconds);
-  std::optional<Watch> watch;
-  if (!awaited.empty()) watch.emplace(*job_->health);
-  const auto give_up = [&](const std::string& reason) {
-    const std::string text = concat("start-up (rank ", arrival_.rank, "): ", reason);
-    if (job_) job_->health->fail(text);
+void Rendezvous::run_blocking(std::function<void()> task, const std::vector<int>& awaited) {
+  const Deadline deadline(info_.timeout_seconds + kStoreGraceSeconds);
+  std::optional<Watchdog> watchdog;
+  if (!awaited.empty()) watchdog.emplace(*job_->detector);
+  const auto fail = [&](const std::string& reason) {
+    const std::string text = concat("start-up (rank ", info_.rank, "): ", reason);
+    if (job_) job_->detector->fail(text);
     throw PeerError(text);
   };
   try {
-    courier_.run(std::move(errand), [&] {
-      if (watch) watch->check(awaited);
+    worker_.run(std::move(task), [&] {
+      if (watchdog) watchdog->check(awaited);
       if (deadline.passed()) throw std::runtime_error("no answer");
     });
-  } catch (const Stall& stall) {
-    give_up(stall.what());
+  } catch (const PeerFailure& failure) {
+    fail(failure.what());
   } catch (const std::exception& error) {
-    give_up("lost the store, which rank 0 or the launcher serves (" + first_line(error) + ")");
+    fail("lost the store, which rank 0 or the launcher serves (" + first_line(error) + ")");
   }
 }
 

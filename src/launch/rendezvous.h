@@ -11,7 +11,7 @@
 namespace shardwise::detail {
 
 /// What one rank brings to start-up.
-struct Arrival {
+struct RankInfo {
   int rank;
   int size;
   double timeout_seconds;
@@ -33,7 +33,7 @@ class Rendezvous {
  public:
   /// Meets all ranks, blocking `store` meanwhile. Throws `ConfigError` on all of them if one has a
   /// problem or other settings, and `PeerError`, naming them, if some never come.
-  Rendezvous(const c10::intrusive_ptr<c10d::Store>& store, const Arrival& arrival);
+  Rendezvous(const c10::intrusive_ptr<c10d::Store>& store, const RankInfo& info);
 
   const std::shared_ptr<Job>& job() const { return job_; }
 
@@ -45,11 +45,11 @@ class Rendezvous {
 
  private:
   void await_finished();
-  void attend(std::function<void()> errand, const std::vector<int>& awaited = {});
+  void run_blocking(std::function<void()> task, const std::vector<int>& awaited = {});
 
-  Arrival arrival_;
+  RankInfo info_;
   std::shared_ptr<Job> job_;
-  Courier courier_;
+  BlockingWorker worker_;
 };
 
 }  // namespace shardwise::detail

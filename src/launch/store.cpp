@@ -22,10 +22,10 @@ constexpr double kLingerAfterFailureSeconds = 1;
 std::string lease_key(int rank) { return concat("released/", rank); }
 
 /// The stores that this process serves, and the jobs that rely on them.
-class Host {
+class StoreServers {
  public:
-  static Host& instance() {
-    static Host host;
+  static StoreServers& instance() {
+    static StoreServers host;
     return host;
   }
 
@@ -34,22 +34,22 @@ class Host {
     if (!servers_.contains(port)) servers_[port] = serve_store(address, listen_on(address, port));
   }
 
-  void stay_for(const Job& job, int world_size) {
+  void keep_alive_for(const Job& job, int world_size) {
     const std::lock_guard lock(mutex_);
-    std::erase_if(guests_,
-                  [](const Guests& earlier) { return earlier.store->check(earlier.keys); });
-    Guests guests{job.store, {}, job.health->failure_flag()};
-    for (int rank = 1; rank < world_size; ++rank) guests.keys.push_back(lease_key(rank));
-    guests_.push_back(std::move(guests));
+    std::erase_if(clients_,
+                  [](const Clients& earlier) { return earlier.store->check(earlier.keys); });
+    Clients clients{job.store, {}, job.detector->failure_flag()};
+    for (int rank = 1; rank < world_size; ++rank) clients.keys.push_back(lease_key(rank));
+    clients_.push_back(std::move(clients));
   }
 
-  ~Host() {
+  ~StoreServers() {
     const Deadline limit(kLingerSeconds);
     const Deadline short_limit(kLingerAfterFailureSeconds);
     try {
-      for (const Guests& guests : guests_) {
-        while (!guests.store->check(guests.keys) &&
-               !(*guests.failed ? short_limit : limit).passed()) {
+      for (const Clients& clients : clients_) {
+        while (!clients.store->check(clients.keys) &&
+               !(*clients.failed ? short_limit : limit).passed()) {
           std::this_thread::sleep_for(std::chrono::milliseconds(10));
         }
       }
@@ -59,7 +59,7 @@ class Host {
   }
 
  private:
-  struct Guests {
+  struct Clients {
     c10::intrusive_ptr<c10d::Store> store;
     std::vector<std::string> keys;
     std::shared_ptr<const std::atomic<bool>> failed;
@@ -67,14 +67,14 @@ class Host {
 
   std::mutex mutex_;
   std::map<uint16_t, std::shared_ptr<void>> servers_;
-  std::vector<Guests> guests_;
+  std::vector<Clients> clients_;
 };
 
 }  // namespace
 
 c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, double timeout_seconds) {
   if (launch.rank == 0 && !launch.store_is_served) {
-    Host::instance().serve(launch.master_address, launch.master_port);
+    StoreServers::instance().serve(launch.master_address, launch.master_port);
   }
   c10d::TCPStoreOptions options;
   options.port = launch.master_port;
@@ -83,12 +83,12 @@ c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, double timeout_
   const auto store = std::make_shared<c10::intrusive_ptr<c10d::Store>>();
   const Deadline deadline(timeout_seconds);
   try {
-    Courier().run(
+    BlockingWorker().run(
         [store, options, host = launch.master_address] {
           *store = c10::make_intrusive<c10d::TCPStore>(host, options);
         },
         [&] {
-          if (deadline.passed()) throw Stall(concat("no answer in ", timeout_seconds, " s"));
+          if (deadline.passed()) throw PeerFailure(concat("no answer in ", timeout_seconds, " s"));
         });
   } catch (const std::exception& error) {
     throw PeerError(concat("start-up (rank ", launch.rank, "): cannot reach ",
@@ -101,7 +101,7 @@ c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, double timeout_
 
 std::shared_ptr<void> lease_store(const Job& job, int world_size) {
   if (job.rank == 0) {
-    Host::instance().stay_for(job, world_size);
+    StoreServers::instance().keep_alive_for(job, world_size);
     return nullptr;
   }
   return {nullptr, [store = job.store, rank = job.rank](void*) {

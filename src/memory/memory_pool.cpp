@@ -36,12 +36,12 @@ struct PoolAllocator final : c10::Allocator {
     if (address == nullptr) return;
     c10::profiledCPUMemoryReporter().Delete(address);
     const bool may_be_pooled = reinterpret_cast<uintptr_t>(address) % PagePool::kPage == 0;
-    if (!may_be_pooled || !pooled_pages().give_back(address)) c10::free_cpu(address);
+    if (!may_be_pooled || !pooled_pages().deallocate(address)) c10::free_cpu(address);
   }
 
   c10::DataPtr allocate(size_t bytes) override {
     const bool pools = bytes >= kLeastPooled && (kAlwaysPools || live_memory_pools > 0);
-    void* address = pools ? pooled_pages().take(bytes) : nullptr;
+    void* address = pools ? pooled_pages().allocate(bytes) : nullptr;
     if (address == nullptr) address = c10::alloc_cpu(bytes);  // which reports a lack of memory
     c10::profiledCPUMemoryReporter().New(address, bytes);
     return {address, address, release, c10::kCPU};

@@ -24,7 +24,7 @@ size_t rounded_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit 
 
 PagePool::~PagePool() { trim(0); }
 
-void* PagePool::take(size_t bytes) {
+void* PagePool::allocate(size_t bytes) {
   const size_t wanted = rounded_up(std::max<size_t>(bytes, 1), kPage);
   const std::lock_guard lock(mutex_);
   if (free_.lower_bound({wanted, nullptr}) == free_.end() && !grow(wanted)) return nullptr;
@@ -39,7 +39,7 @@ void* PagePool::take(size_t bytes) {
   return address;
 }
 
-bool PagePool::give_back(void* address) {
+bool PagePool::deallocate(void* address) {
   const std::lock_guard lock(mutex_);
   const auto run = runs_.find(static_cast<std::byte*>(address));
   if (run == runs_.end()) return false;

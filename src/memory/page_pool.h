@@ -20,9 +20,9 @@ class PagePool {
   ~PagePool();
 
   /// Null if the system has no memory.
-  void* take(size_t bytes);
+  void* allocate(size_t bytes);
   /// False if `address` is not from here.
-  bool give_back(void* address);
+  bool deallocate(void* address);
   /// Mappings that are wholly free go back to the system, until at most this much of them is left.
   void set_most_idle(size_t bytes);
   size_t mapped_bytes();

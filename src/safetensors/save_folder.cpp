@@ -131,7 +131,7 @@ void SaveFolder::remove_garbage() const {
   }
 }
 
-void SaveFolder::tidy() const noexcept {
+void SaveFolder::try_remove_garbage() const noexcept {
   try {
     remove_garbage();
   } catch (const std::exception&) {

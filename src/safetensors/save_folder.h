@@ -32,7 +32,7 @@ class SaveFolder {
   /// The files that `manifest` names must be on the disk.
   void commit(const Manifest& manifest) const;
   /// Removes the garbage, if it can. No rank may still be writing.
-  void tidy() const noexcept;
+  void try_remove_garbage() const noexcept;
 
  private:
   /// An open folder.

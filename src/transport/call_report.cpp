@@ -18,7 +18,7 @@ std::map<int, std::string> fetch_posted(const Job& job, const std::vector<int>& 
   const auto posted = std::make_shared<std::map<int, std::string>>();
   const Deadline patience(1);
   try {
-    Courier().run(
+    BlockingWorker().run(
         [posted, ranks, shared = job.store] {
           const auto store = shared->clone();
           for (const int rank : ranks) {
@@ -27,7 +27,7 @@ std::map<int, std::string> fetch_posted(const Job& job, const std::vector<int>& 
           }
         },
         [&] {
-          if (patience.passed()) throw Stall("the store does not answer");
+          if (patience.passed()) throw PeerFailure("the store does not answer");
         });
   } catch (const std::exception&) {
     return {};

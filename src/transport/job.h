@@ -20,8 +20,8 @@ struct Job {
   /// This job's own keys. It blocks, so a thread that waits on it uses a `clone()`.
   c10::intrusive_ptr<c10d::Store> store;
   /// Null if this rank has no shared memory.
-  std::shared_ptr<Board> board;
-  std::shared_ptr<Health> health;
+  std::shared_ptr<HostRegistry> registry;
+  std::shared_ptr<FailureDetector> detector;
   std::shared_ptr<CallLog> calls;
   /// Where the store is, if known. Gloo listens on the interface that leads there.
   std::string master_address;

@@ -7,17 +7,25 @@ namespace {
 
 using at::Tensor;
 
-class SoloTransport final : public Transport {
+class SingleRankTransport final : public Transport {
  public:
   std::string name() const override { return "none"; }
-  void meet(Digest) override {}
-  void all_reduce(Digest, const Tensor& in, const Tensor& out, ReduceOp) override { out.copy_(in); }
-  void reduce_scatter(Digest, const Tensor& in, Cut, const Tensor& out, ReduceOp) override {
+  void checked_barrier(Fingerprint) override {}
+  void all_reduce(Fingerprint, const Tensor& in, const Tensor& out, ReduceOp) override {
     out.copy_(in);
   }
-  void all_gather(Digest, const Tensor& in, const Tensor& out, Cut) override { out.copy_(in); }
-  void all_to_all(Digest, const Tensor& in, Cut, const Tensor& out, Cut) override { out.copy_(in); }
-  void broadcast(Digest, const Tensor&, int) override {}
+  void reduce_scatter(Fingerprint, const Tensor& in, SplitSizes, const Tensor& out,
+                      ReduceOp) override {
+    out.copy_(in);
+  }
+  void all_gather(Fingerprint, const Tensor& in, const Tensor& out, SplitSizes) override {
+    out.copy_(in);
+  }
+  void all_to_all(Fingerprint, const Tensor& in, SplitSizes, const Tensor& out,
+                  SplitSizes) override {
+    out.copy_(in);
+  }
+  void broadcast(Fingerprint, const Tensor&, int) override {}
 };
 
 class StagedTransport final : public Transport {
@@ -25,27 +33,31 @@ class StagedTransport final : public Transport {
   StagedTransport(Transport& host, int rank) : host_(host), rank_(rank) {}
 
   std::string name() const override { return host_.name(); }
-  void meet(Digest digest) override { host_.meet(digest); }
+  void checked_barrier(Fingerprint fingerprint) override { host_.checked_barrier(fingerprint); }
 
-  void all_reduce(Digest digest, const Tensor& in, const Tensor& out, ReduceOp op) override {
-    through_host(out, [&](const Tensor& to) { host_.all_reduce(digest, in.cpu(), to, op); });
+  void all_reduce(Fingerprint fingerprint, const Tensor& in, const Tensor& out,
+                  ReduceOp op) override {
+    through_host(out, [&](const Tensor& to) { host_.all_reduce(fingerprint, in.cpu(), to, op); });
   }
-  void reduce_scatter(Digest digest, const Tensor& in, Cut cut, const Tensor& out,
-                      ReduceOp op) override {
-    through_host(out,
-                 [&](const Tensor& to) { host_.reduce_scatter(digest, in.cpu(), cut, to, op); });
-  }
-  void all_gather(Digest digest, const Tensor& in, const Tensor& out, Cut cut) override {
-    through_host(out, [&](const Tensor& to) { host_.all_gather(digest, in.cpu(), to, cut); });
-  }
-  void all_to_all(Digest digest, const Tensor& in, Cut in_cut, const Tensor& out,
-                  Cut out_cut) override {
+  void reduce_scatter(Fingerprint fingerprint, const Tensor& in, SplitSizes split,
+                      const Tensor& out, ReduceOp op) override {
     through_host(
-        out, [&](const Tensor& to) { host_.all_to_all(digest, in.cpu(), in_cut, to, out_cut); });
+        out, [&](const Tensor& to) { host_.reduce_scatter(fingerprint, in.cpu(), split, to, op); });
   }
-  void broadcast(Digest digest, const Tensor& x, int root) override {
-    if (root == rank_) return host_.broadcast(digest, x.cpu(), root);
-    through_host(x, [&](const Tensor& to) { host_.broadcast(digest, to, root); });
+  void all_gather(Fingerprint fingerprint, const Tensor& in, const Tensor& out,
+                  SplitSizes split) override {
+    through_host(out,
+                 [&](const Tensor& to) { host_.all_gather(fingerprint, in.cpu(), to, split); });
+  }
+  void all_to_all(Fingerprint fingerprint, const Tensor& in, SplitSizes in_split, const Tensor& out,
+                  SplitSizes out_split) override {
+    through_host(out, [&](const Tensor& to) {
+      host_.all_to_all(fingerprint, in.cpu(), in_split, to, out_split);
+    });
+  }
+  void broadcast(Fingerprint fingerprint, const Tensor& x, int root) override {
+    if (root == rank_) return host_.broadcast(fingerprint, x.cpu(), root);
+    through_host(x, [&](const Tensor& to) { host_.broadcast(fingerprint, to, root); });
   }
 
  private:
@@ -62,7 +74,9 @@ class StagedTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_solo_transport() { return std::make_unique<SoloTransport>(); }
+std::unique_ptr<Transport> make_single_rank_transport() {
+  return std::make_unique<SingleRankTransport>();
+}
 
 std::unique_ptr<Transport> make_staged_transport(Transport& host, int rank) {
   return std::make_unique<StagedTransport>(host, rank);

@@ -8,7 +8,7 @@
 namespace shardwise::detail {
 
 /// For a group of one: every output is a copy of the input.
-std::unique_ptr<Transport> make_solo_transport();
+std::unique_ptr<Transport> make_single_rank_transport();
 
 /// For GPU tensors without NCCL: copies them through host memory, and lets `host` move them.
 std::unique_ptr<Transport> make_staged_transport(Transport& host, int rank);

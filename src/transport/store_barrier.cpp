@@ -18,20 +18,20 @@ bool await_keys(c10d::Store& store, const std::vector<std::string>& keys,
   }
 }
 
-bool RollCall::take_seat(int rank) { return store_.add(seat(rank), 1) == 1; }
+bool StoreBarrier::claim_slot(int rank) { return store_.add(slot(rank), 1) == 1; }
 
-void RollCall::answer() {
+void StoreBarrier::arrive() {
   if (store_.add(name_ + "/count", 1) == size_) store_.set(name_ + "/all", "");
 }
 
-bool RollCall::await_all(const Deadline& deadline) {
+bool StoreBarrier::await_all(const Deadline& deadline) {
   return await_keys(store_, {name_ + "/all"}, deadline);
 }
 
-std::vector<int> RollCall::absentees() {
+std::vector<int> StoreBarrier::absent_ranks() {
   std::vector<int> absent;
   for (int rank = 0; rank < size_; ++rank) {
-    if (!store_.check({seat(rank)})) absent.push_back(rank);
+    if (!store_.check({slot(rank)})) absent.push_back(rank);
   }
   return absent;
 }

@@ -11,7 +11,7 @@
 namespace shardwise::detail {
 
 /// A tensor's division among ranks: rank r's part is `sizes[r]` long on `dim`.
-struct Cut {
+struct SplitSizes {
   int64_t dim;
   at::IntArrayRef sizes;
 };
@@ -20,7 +20,8 @@ struct Cut {
 ///
 /// Tensors are contiguous and outputs have their final shape. Reductions get uint8, signed
 /// integers, 16- to 64-bit floats and their complex forms, with an operation that suits them.
-/// Each call first compares `digest` between ranks, and throws `Disagreement` or `Stall`.
+/// Each call first compares `fingerprint` between ranks, and throws `CallMismatch` or
+/// `PeerFailure`.
 class Transport {
  public:
   Transport() = default;
@@ -34,17 +35,18 @@ class Transport {
   virtual Clock::duration waited() const { return {}; }
 
   /// Returns once every rank has come.
-  virtual void meet(Digest digest) = 0;
+  virtual void checked_barrier(Fingerprint fingerprint) = 0;
   /// `out` may be `in`.
-  virtual void all_reduce(Digest digest, const at::Tensor& in, const at::Tensor& out,
+  virtual void all_reduce(Fingerprint fingerprint, const at::Tensor& in, const at::Tensor& out,
                           ReduceOp op) = 0;
-  virtual void reduce_scatter(Digest digest, const at::Tensor& in, Cut cut, const at::Tensor& out,
-                              ReduceOp op) = 0;
-  virtual void all_gather(Digest digest, const at::Tensor& in, const at::Tensor& out, Cut cut) = 0;
+  virtual void reduce_scatter(Fingerprint fingerprint, const at::Tensor& in, SplitSizes split,
+                              const at::Tensor& out, ReduceOp op) = 0;
+  virtual void all_gather(Fingerprint fingerprint, const at::Tensor& in, const at::Tensor& out,
+                          SplitSizes split) = 0;
   /// Part r of `in` goes to rank r; part r of `out` comes from rank r.
-  virtual void all_to_all(Digest digest, const at::Tensor& in, Cut in_cut, const at::Tensor& out,
-                          Cut out_cut) = 0;
-  virtual void broadcast(Digest digest, const at::Tensor& x, int root) = 0;
+  virtual void all_to_all(Fingerprint fingerprint, const at::Tensor& in, SplitSizes in_split,
+                          const at::Tensor& out, SplitSizes out_split) = 0;
+  virtual void broadcast(Fingerprint fingerprint, const at::Tensor& x, int root) = 0;
 };
 
 }  // namespace shardwise::detail

@@ -10,7 +10,7 @@
 
 namespace {
 
-using shardwise::detail::Arrival;
+using shardwise::detail::RankInfo;
 using shardwise::detail::Rendezvous;
 using testing::Each;
 
@@ -38,17 +38,17 @@ class CountingStore : public c10d::HashStore {
   std::atomic<int> operations = 0;
 };
 
-class Meetings : public testing::Test {
+class StartUp : public testing::Test {
  protected:
   /// Each rank's error, or else what rank 0 published for this meeting. Earlier ranks start first.
-  std::vector<std::string> meet(const std::vector<Arrival>& arrivals) {
+  std::vector<std::string> checked_barrier(const std::vector<RankInfo>& arrivals) {
     const std::string token = "meeting " + std::to_string(++meetings);
     std::vector<std::future<std::string>> ranks;
-    for (const Arrival& arrival : arrivals) {
+    for (const RankInfo& info : arrivals) {
       ranks.push_back(std::async(std::launch::async, [&]() -> std::string {
         try {
-          Rendezvous rendezvous(store, arrival);
-          if (arrival.rank == 0) rendezvous.publish("token", token);
+          Rendezvous rendezvous(store, info);
+          if (info.rank == 0) rendezvous.publish("token", token);
           return rendezvous.fetch("token", 0);
         } catch (const sw::Error& error) {
           return error.what();
@@ -62,9 +62,9 @@ class Meetings : public testing::Test {
     return results;
   }
 
-  static std::vector<Arrival> arrivals(const std::vector<int>& ranks, int size,
-                                       double timeout = 60) {
-    std::vector<Arrival> all;
+  static std::vector<RankInfo> arrivals(const std::vector<int>& ranks, int size,
+                                        double timeout = 60) {
+    std::vector<RankInfo> all;
     all.reserve(ranks.size());
     for (const int rank : ranks) all.push_back({rank, size, timeout, "same"});
     return all;
@@ -74,43 +74,45 @@ class Meetings : public testing::Test {
   int meetings = 0;
 };
 
-TEST_F(Meetings, RestartsNeverSeeEarlierKeys) {
-  EXPECT_THAT(meet(arrivals({0, 1, 2}, 3)), Each("meeting 1"));
-  EXPECT_THAT(meet(arrivals({2, 1, 0}, 3)), Each("meeting 2"));
-  EXPECT_THAT(meet(arrivals({3, 1, 0, 2}, 4)), Each("meeting 3"));  // a node joined
-  EXPECT_THAT(meet(arrivals({1, 0}, 2)), Each("meeting 4"));
+TEST_F(StartUp, RestartsNeverSeeEarlierKeys) {
+  EXPECT_THAT(checked_barrier(arrivals({0, 1, 2}, 3)), Each("meeting 1"));
+  EXPECT_THAT(checked_barrier(arrivals({2, 1, 0}, 3)), Each("meeting 2"));
+  EXPECT_THAT(checked_barrier(arrivals({3, 1, 0, 2}, 4)), Each("meeting 3"));  // a node joined
+  EXPECT_THAT(checked_barrier(arrivals({1, 0}, 2)), Each("meeting 4"));
 }
 
-TEST_F(Meetings, AbsentRanksAreNamedAndTheNextTryWorks) {
-  EXPECT_THAT(meet(arrivals({0, 2}, 4, 1)), Each(Mentions("ranks 1, 3 of 4 did not arrive")));
-  EXPECT_THAT(meet(arrivals({1, 2}, 4, 1)), Each(Mentions("rank 0 of 4 did not arrive")));
-  EXPECT_THAT(meet(arrivals({3, 2, 1, 0}, 4)), Each("meeting 3"));
+TEST_F(StartUp, AbsentRanksAreNamedAndTheNextTryWorks) {
+  EXPECT_THAT(checked_barrier(arrivals({0, 2}, 4, 1)),
+              Each(Mentions("ranks 1, 3 of 4 did not arrive")));
+  EXPECT_THAT(checked_barrier(arrivals({1, 2}, 4, 1)),
+              Each(Mentions("rank 0 of 4 did not arrive")));
+  EXPECT_THAT(checked_barrier(arrivals({3, 2, 1, 0}, 4)), Each("meeting 3"));
 }
 
-TEST_F(Meetings, AGenerationWhoseLeaderWasKilledIsClosed) {
+TEST_F(StartUp, AGenerationWhoseLeaderWasKilledIsClosed) {
   const auto text = [](const std::string& value) {
     return std::vector<uint8_t>(value.begin(), value.end());
   };
   store->add("shardwise/generation", 1);
   store->set("shardwise/1/open", text(shardwise::detail::Segment::random_name() + " 2\nsame"));
-  EXPECT_THAT(meet(arrivals({1, 0}, 2)), Each("meeting 1"));
+  EXPECT_THAT(checked_barrier(arrivals({1, 0}, 2)), Each("meeting 1"));
 }
 
-TEST_F(Meetings, TwoClaimsOfOneGpuFailOnAll) {
+TEST_F(StartUp, TwoClaimsOfOneGpuFailOnAll) {
   auto ranks = arrivals({0, 1, 2}, 3);
-  for (Arrival& arrival : ranks) {
-    arrival.claim = arrival.rank == 0 ? "gpu a" : "gpu b";
-    arrival.claim_conflict = "shared";
+  for (RankInfo& info : ranks) {
+    info.claim = info.rank == 0 ? "gpu a" : "gpu b";
+    info.claim_conflict = "shared";
   }
-  EXPECT_THAT(meet(ranks), Each("shared"));
+  EXPECT_THAT(checked_barrier(ranks), Each("shared"));
   ranks[2].claim = "gpu c";
-  EXPECT_THAT(meet(ranks), Each("meeting 2"));
+  EXPECT_THAT(checked_barrier(ranks), Each("meeting 2"));
 }
 
-TEST_F(Meetings, StoreOperationsForEachRankDoNotGrow) {
+TEST_F(StartUp, StoreOperationsForEachRankDoNotGrow) {
   std::vector<int> ranks(64);
   std::iota(ranks.begin(), ranks.end(), 0);
-  EXPECT_THAT(meet(arrivals(ranks, 64)), Each("meeting 1"));
+  EXPECT_THAT(checked_barrier(arrivals(ranks, 64)), Each("meeting 1"));
   EXPECT_LE(store->operations, 64 * 12);
 }
 

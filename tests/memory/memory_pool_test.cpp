@@ -12,12 +12,12 @@ TEST(PagePool, RunsNeverOverlapAndAllMergeAgain) {
   for (int step = 0; step < 3000; ++step) {
     if (taken.size() > random() % 60) {
       const auto run = std::next(taken.begin(), static_cast<int64_t>(random() % taken.size()));
-      ASSERT_TRUE(pool.give_back(run->first));
+      ASSERT_TRUE(pool.deallocate(run->first));
       taken.erase(run);
       continue;
     }
     const size_t bytes = 1 + random() % (random() % 20 == 0 ? 100 << 20 : 3 << 20);
-    const auto [run, is_new] = taken.emplace(static_cast<char*>(pool.take(bytes)), bytes);
+    const auto [run, is_new] = taken.emplace(static_cast<char*>(pool.allocate(bytes)), bytes);
     ASSERT_TRUE(is_new);
     if (run != taken.begin()) {
       ASSERT_LE(std::prev(run)->first + std::prev(run)->second, run->first);
@@ -28,21 +28,21 @@ TEST(PagePool, RunsNeverOverlapAndAllMergeAgain) {
   }
   for (const auto& [address, bytes] : taken) {
     address[0] = address[bytes - 1] = 1;
-    pool.give_back(address);
+    pool.deallocate(address);
   }
   EXPECT_EQ(pool.mapped_bytes(), 0U);
-  EXPECT_FALSE(pool.give_back(&random));
+  EXPECT_FALSE(pool.deallocate(&random));
 }
 
 TEST(PagePool, KeepsNoMoreIdleMemoryThanItMay) {
   PagePool pool(100 << 20);
-  void* const first = pool.take(70 << 20);
-  pool.give_back(pool.take(70 << 20));
-  pool.give_back(first);
+  void* const first = pool.allocate(70 << 20);
+  pool.deallocate(pool.allocate(70 << 20));
+  pool.deallocate(first);
   EXPECT_EQ(pool.mapped_bytes(), 70U << 20);
   pool.set_most_idle(0);
   EXPECT_EQ(pool.mapped_bytes(), 0U);
-  EXPECT_EQ(pool.take(size_t{1} << 62), nullptr);
+  EXPECT_EQ(pool.allocate(size_t{1} << 62), nullptr);
 }
 
 TEST(MemoryPool, TensorsReuseItsMemoryAndOutliveIt) {

@@ -12,10 +12,10 @@ namespace {
 
 int stride_of(const Group& axis) { return axis.ranks()[1] - axis.ranks()[0]; }
 
-std::shared_ptr<Task> start_meeting(const Group& group) {
-  return group.channel().start("barrier", at::empty({0}), [](Exchange& exchange) {
-    exchange.host().meet(exchange.digest());
-    return Task::Tensors();
+std::shared_ptr<Work> start_meeting(const Group& group) {
+  return group.communicator().start("barrier", at::empty({0}), [](CallContext& call) {
+    call.host().checked_barrier(call.fingerprint());
+    return Work::Tensors();
   });
 }
 
@@ -23,10 +23,10 @@ std::shared_ptr<Task> start_meeting(const Group& group) {
 
 // If a program saves on one rank alone, the others are in a barrier on the world, or in the next
 // step on some axis. Meeting them in all these places makes that a mismatch, and not a timeout.
-void open_with_all_ranks(const ProcessGroupManager& groups) {
+void barrier_on_all_axes(const ProcessGroupManager& groups) {
   constexpr int kLargestCheapWorld = 64;
   const auto pause = [] { std::this_thread::sleep_for(std::chrono::microseconds(200)); };
-  std::vector<std::shared_ptr<Task>> meetings;
+  std::vector<std::shared_ptr<Work>> meetings;
   if (groups.world().size() <= kLargestCheapWorld) {
     // The world has a head start, since a mismatch there alone leaves all groups in step.
     const auto first = meetings.emplace_back(start_meeting(groups.world()));
@@ -41,7 +41,7 @@ void open_with_all_ranks(const ProcessGroupManager& groups) {
       });
     }
   } catch (const MismatchError& error) {
-    groups.world().channel().members().job->health->fail(
+    groups.world().communicator().members().job->detector->fail(
         error.what());  // no one will come to the rest
     throw PeerError(error.what());
   }
@@ -57,8 +57,8 @@ void on_all_ranks(const ProcessGroupManager& groups, const std::function<void()>
     problem = first_line(error);
   }
   if (!problem.empty())
-    problem = concat(Caller::current(), " (rank ", groups.world().rank(), "): ", problem);
-  problem = first_finding(problem, groups);
+    problem = concat(CallScope::current(), " (rank ", groups.world().rank(), "): ", problem);
+  problem = first_nonempty(problem, groups);
   if (!problem.empty()) throw CheckpointError(problem);
 }
 

@@ -10,7 +10,7 @@
 namespace shardwise::detail {
 
 /// The first meeting of a call that every rank must make.
-void open_with_all_ranks(const ProcessGroupManager& groups);
+void barrier_on_all_axes(const ProcessGroupManager& groups);
 
 /// Runs `step`, which must not communicate. If it throws on any rank, all throw `CheckpointError`.
 void on_all_ranks(const ProcessGroupManager& groups, const std::function<void()>& step);

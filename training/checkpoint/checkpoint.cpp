@@ -29,7 +29,7 @@ void save_all(const fs::path& folder, ModuleRef model, const Optimizer* optimize
               const ProcessGroupManager& groups, const CheckpointValues& values,
               SaveContents contents = {}) {
   const c10::NoGradGuard no_grad;
-  open_with_all_ranks(groups);
+  barrier_on_all_axes(groups);
   check_rules(contents.names);
   on_all_ranks(groups, [&] {
     contents.weights = model_tensors(model);
@@ -49,7 +49,7 @@ void save_all(const fs::path& folder, ModuleRef model, const Optimizer* optimize
 /// A save may have replaced the checkpoint between two ranks' looks at it.
 void check_same_save(const fs::path& path, const std::string& id,
                      const ProcessGroupManager& groups) {
-  const std::string first = first_finding("id " + id, groups);
+  const std::string first = first_nonempty("id " + id, groups);
   on_all_ranks(groups, [&] {
     if (first == "id " + id) return;
     throw CheckpointError(path.string() +
@@ -62,7 +62,7 @@ CheckpointValues load_all(const fs::path& path, ModuleRef model, Optimizer* opti
                           const ProcessGroupManager& groups, const TensorNames& names,
                           const std::string& remedy) {
   const c10::NoGradGuard no_grad;
-  open_with_all_ranks(groups);
+  barrier_on_all_axes(groups);
   check_rules(names);
   std::optional<SafetensorsReader> weights;
   std::optional<SafetensorsReader> state;
@@ -101,38 +101,38 @@ constexpr const char* kBuildAsBefore = "Build the model as it was when it was sa
 
 void save(const std::filesystem::path& folder, ModuleRef model, const ProcessGroupManager& groups,
           const CheckpointValues& values) {
-  const detail::Caller caller("save");
+  const detail::CallScope caller("save");
   detail::save_all(folder, model, nullptr, groups, values);
 }
 
 void save(const std::filesystem::path& folder, ModuleRef model,
           const torch::optim::Optimizer& optimizer, const ProcessGroupManager& groups,
           const CheckpointValues& values) {
-  const detail::Caller caller("save with an optimizer");
+  const detail::CallScope caller("save with an optimizer");
   detail::save_all(folder, model, &optimizer, groups, values);
 }
 
 void save_safetensors(const std::filesystem::path& folder, ModuleRef model,
                       const ProcessGroupManager& groups, const TensorNames& names) {
-  const detail::Caller caller("save_safetensors");
+  const detail::CallScope caller("save_safetensors");
   detail::save_all(folder, model, nullptr, groups, {}, {.names = names, .is_export = true});
 }
 
 CheckpointValues load(const std::filesystem::path& folder, ModuleRef model,
                       const ProcessGroupManager& groups) {
-  const detail::Caller caller("load");
+  const detail::CallScope caller("load");
   return detail::load_all(folder, model, nullptr, groups, {}, detail::kBuildAsBefore);
 }
 
 CheckpointValues load(const std::filesystem::path& folder, ModuleRef model,
                       torch::optim::Optimizer& optimizer, const ProcessGroupManager& groups) {
-  const detail::Caller caller("load with an optimizer");
+  const detail::CallScope caller("load with an optimizer");
   return detail::load_all(folder, model, &optimizer, groups, {}, detail::kBuildAsBefore);
 }
 
 void load_safetensors(const std::filesystem::path& path, ModuleRef model,
                       const ProcessGroupManager& groups, const TensorNames& names) {
-  const detail::Caller caller("load_safetensors");
+  const detail::CallScope caller("load_safetensors");
   detail::load_all(path, model, nullptr, groups, names,
                    "Check the model's sizes, or rename, transpose or skip tensors with `names`.");
 }

@@ -34,14 +34,14 @@ Loader::Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors
       wanted = true;
       if (node) copies.push_back(std::move(node.mapped()));
     }
-    if (copies.empty() && wanted) misfit("missing", "`" + tensor.name() + "`");
+    if (copies.empty() && wanted) add_problem("missing", "`" + tensor.name() + "`");
     const auto fitting = std::count_if(copies.begin(), copies.end(),
                                        [&](const auto& copy) { return fits(tensor, copy); });
     if (fitting > 1 && fitting == std::ssize(copies)) check_tie(tensor, copies);
     chosen_.push_back(copies.empty() ? Parts{} : copies.front());
   }
   for (const auto& entry : sources) {
-    for (const TensorName& part : entry.second) misfit("extra", show(part));
+    for (const TensorName& part : entry.second) add_problem("extra", show(part));
   }
   if (!problems_.empty()) throw CheckpointError(heading + list_problems() + "\n" + remedy);
 }
@@ -54,7 +54,7 @@ void Loader::fill(const at::Tensor& local, const ModelTensor& tensor, const Part
   for (const TensorName& part : parts) read_slices(reader_, part, local, tensor.placement);
 }
 
-bool Loader::misfit(const std::string& kind, const std::string& text) {
+bool Loader::add_problem(const std::string& kind, const std::string& text) {
   problems_[kind].push_back(text);
   return false;
 }
@@ -62,8 +62,8 @@ bool Loader::misfit(const std::string& kind, const std::string& text) {
 bool Loader::fits(const ModelTensor& tensor, const Parts& parts) {
   if (tensor.tensor.layout() != at::kStrided ||
       at::has_internal_overlap(tensor.tensor) == at::MemOverlap::Yes) {
-    return misfit("sparse or expanded in the model, so it cannot be filled",
-                  "`" + tensor.name() + "`");
+    return add_problem("sparse or expanded in the model, so it cannot be filled",
+                       "`" + tensor.name() + "`");
   }
   const auto whole = whole_shape(tensor.tensor.sizes(), tensor.placement);
   const int64_t rows = whole.empty() ? 1 : whole[0];
@@ -73,7 +73,8 @@ bool Loader::fits(const ModelTensor& tensor, const Parts& parts) {
     const auto dtype = scalar_type_of(stored.dtype);
     const auto ours = tensor.tensor.scalar_type();
     if (!dtype || (dtype != ours && !(at::isFloatingType(*dtype) && at::isFloatingType(ours)))) {
-      return misfit("of another dtype", concat(show(part), " is ", stored.dtype, ", not ", ours));
+      return add_problem("of another dtype",
+                         concat(show(part), " is ", stored.dtype, ", not ", ours));
     }
     auto shape = stored.shape;
     if (part.transpose) std::reverse(shape.begin(), shape.end());
@@ -82,9 +83,9 @@ bool Loader::fits(const ModelTensor& tensor, const Parts& parts) {
     const bool possible =
         !(part.transpose && shape.size() != 2) && !(part.first_row && shape.empty());
     if (shape != expected || !possible) {
-      return misfit("misshapen", concat(show(part), " is ", at::IntArrayRef(shape),
-                                        part.transpose ? " once transposed" : "",
-                                        ", but the model has ", at::IntArrayRef(whole)));
+      return add_problem("misshapen", concat(show(part), " is ", at::IntArrayRef(shape),
+                                             part.transpose ? " once transposed" : "",
+                                             ", but the model has ", at::IntArrayRef(whole)));
     }
     spans.emplace(part.first_row.value_or(0), shape.empty() ? 1 : shape[0]);
   }
@@ -94,8 +95,9 @@ bool Loader::fits(const ModelTensor& tensor, const Parts& parts) {
     if (covered < 0) break;
   }
   if (covered == rows) return true;
-  return misfit("misshapen", concat("the ", parts.size(), " tensors given for `", parts[0].name,
-                                    "` do not fill its ", rows, " rows exactly once"));
+  return add_problem("misshapen",
+                     concat("the ", parts.size(), " tensors given for `", parts[0].name,
+                            "` do not fill its ", rows, " rows exactly once"));
 }
 
 void Loader::check_tie(const ModelTensor& tensor, const std::vector<Parts>& copies) {
@@ -107,7 +109,8 @@ void Loader::check_tie(const ModelTensor& tensor, const std::vector<Parts>& copi
   const at::Tensor first = read(copies[0]);
   for (size_t i = 1; i < copies.size(); ++i) {
     if (first.equal(read(copies[i]))) continue;
-    misfit("tied in the model, but different", show(copies[0][0]) + " and " + show(copies[i][0]));
+    add_problem("tied in the model, but different",
+                show(copies[0][0]) + " and " + show(copies[i][0]));
   }
 }
 

@@ -22,7 +22,7 @@ class Loader {
   using Parts = std::vector<TensorName>;  // that make up one tensor
 
   void fill(const at::Tensor& local, const ModelTensor& tensor, const Parts& parts) const;
-  bool misfit(const std::string& kind, const std::string& text);
+  bool add_problem(const std::string& kind, const std::string& text);
   /// Whether `parts` make up exactly the whole tensor.
   bool fits(const ModelTensor& tensor, const Parts& parts);
   void check_tie(const ModelTensor& tensor, const std::vector<Parts>& copies);

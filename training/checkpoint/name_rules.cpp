@@ -7,8 +7,8 @@ namespace shardwise::detail {
 namespace {
 
 /// `text`, if it matches the pattern `from`, restated in the pattern `to`.
-std::optional<std::string> restate(std::string_view text, std::string_view from,
-                                   std::string_view to) {
+std::optional<std::string> substitute(std::string_view text, std::string_view from,
+                                      std::string_view to) {
   if (from.empty()) return std::nullopt;
   const auto wild = match_path(from, text);
   if (!wild) return std::nullopt;
@@ -50,7 +50,7 @@ void check_rules(const TensorNames& rules) {
 
 std::optional<TensorName> place_in_model(const TensorNames& rules, const std::string& stored) {
   for (const TensorName& rule : rules) {
-    const auto name = restate(stored, rule.stored, rule.name);
+    const auto name = substitute(stored, rule.stored, rule.name);
     if (!name) continue;
     if (rule.name.empty()) return std::nullopt;
     return TensorName{stored, *name, rule.transpose, rule.first_row};
@@ -61,7 +61,7 @@ std::optional<TensorName> place_in_model(const TensorNames& rules, const std::st
 std::vector<TensorName> places_in_file(const TensorNames& rules, const std::string& name) {
   std::map<int64_t, TensorName> parts;
   for (const TensorName& rule : rules) {
-    const auto stored = restate(name, rule.name, rule.stored);
+    const auto stored = substitute(name, rule.name, rule.stored);
     if (!stored) continue;
     const TensorName place{*stored, name, rule.transpose, rule.first_row};
     if (rule.first_row && !rule.stored.empty()) {

@@ -68,7 +68,7 @@ std::unique_ptr<torch::optim::OptimizerParamState> copy_of_state(
 }
 
 /// Memory for one tensor of state: what the optimizer has now, if that will do.
-at::Tensor room_for(const at::Tensor& parameter, const at::Tensor& present, bool widens) {
+at::Tensor storage_for(const at::Tensor& parameter, const at::Tensor& present, bool widens) {
   const auto dtype = widens ? at::toOpMathType(parameter.scalar_type()) : parameter.scalar_type();
   const bool fits = present.defined() && !present.is_sparse() &&
                     present.sizes() == parameter.sizes() && present.scalar_type() == dtype &&
@@ -124,28 +124,30 @@ void add_optimizer(const torch::optim::Optimizer& optimizer, const ProcessGroupM
                    SaveContents& contents) {
   std::vector<LocalState> states;
   on_all_ranks(groups, [&] { states = describe_optimizer(optimizer, contents); });
-  std::vector<int64_t> facts;
+  std::vector<int64_t> counts;
   for (const LocalState& local : states) {
-    for (const auto& field : local.fields.tensors) facts.push_back(field.tensor->defined() ? 1 : 0);
-    facts.push_back(local.fields.step != nullptr ? *local.fields.step : 0);
+    for (const auto& field : local.fields.tensors)
+      counts.push_back(field.tensor->defined() ? 1 : 0);
+    counts.push_back(local.fields.step != nullptr ? *local.fields.step : 0);
   }
-  const at::Tensor agreed = at::tensor(facts);
+  const at::Tensor agreed = at::tensor(counts);
   for (const Group& axis : groups.axes()) all_reduce_(agreed, axis, ReduceOp::Max);
 
-  const auto* fact = agreed.data_ptr<int64_t>();
+  const auto* count = agreed.data_ptr<int64_t>();
   for (const LocalState& local : states) {
     const ModelTensor& parameter = *local.parameter;
     const size_t before = contents.state.size();
     for (const auto& field : local.fields.tensors) {
-      if (*fact++ == 0) continue;
-      at::Tensor values = field.tensor->defined()
-                              ? field.tensor->to_dense()
-                              : room_for(parameter.tensor, {}, kind_of(optimizer).widens).zero_();
+      if (*count++ == 0) continue;
+      at::Tensor values =
+          field.tensor->defined()
+              ? field.tensor->to_dense()
+              : storage_for(parameter.tensor, {}, kind_of(optimizer).widens).zero_();
       if (!field.tensor->defined() && field.name == "master") values.copy_(parameter.tensor);
       contents.state.push_back(
           {{state_name(field.name, parameter.name())}, values, parameter.placement, false});
     }
-    const at::Tensor step = at::scalar_tensor(*fact++, at::kLong);
+    const at::Tensor step = at::scalar_tensor(*count++, at::kLong);
     if (local.fields.step == nullptr || contents.state.size() == before) continue;
     contents.state.push_back({{state_name("step", parameter.name())}, step, {}, false});
   }
@@ -180,7 +182,7 @@ OptimizerLoader::OptimizerLoader(const SafetensorsReader& state, const Manifest&
     for (const auto& field : fields.tensors) {
       const bool is_wanted = field.needed || is_saved(field);
       *field.tensor =
-          is_wanted ? room_for(parameter.tensor, *field.tensor, kind.widens) : at::Tensor();
+          is_wanted ? storage_for(parameter.tensor, *field.tensor, kind.widens) : at::Tensor();
       if (is_wanted)
         wanted.push_back(
             {{state_name(field.name, name)}, *field.tensor, parameter.placement, false});

@@ -11,21 +11,21 @@
 namespace shardwise::detail {
 namespace {
 
-constexpr int64_t kPieceBytes = 4 << 20;
+constexpr int64_t kChunkBytes = 4 << 20;
 
 /// The source's dimensions in the order in which the file has them.
-std::vector<int64_t> stored_dims(const Outgoing& tensor) {
-  std::vector<int64_t> dims(tensor.window.lengths.size());
+std::vector<int64_t> stored_dims(const SaveItem& tensor) {
+  std::vector<int64_t> dims(tensor.slice.lengths.size());
   std::iota(dims.begin(), dims.end(), 0);
   if (tensor.transpose) std::reverse(dims.begin(), dims.end());
   return dims;
 }
 
 void add_parts(const ModelTensor& source, const std::vector<TensorName>& places,
-               std::vector<Outgoing>& all) {
+               std::vector<SaveItem>& all) {
   for (size_t i = 0; i < places.size(); ++i) {
-    Outgoing part = whole_outgoing(source, places[i].stored, false);
-    auto& [starts, lengths] = part.window;
+    SaveItem part = whole_item(source, places[i].stored, false);
+    auto& [starts, lengths] = part.slice;
     part.transpose = places[i].transpose;
     if (part.transpose && lengths.size() != 2) {
       throw CheckpointError("`" + source.name() +
@@ -45,52 +45,52 @@ void add_parts(const ModelTensor& source, const std::vector<TensorName>& places,
 }
 
 /// Cuts along the file's first dimension that is longer than 1, so each piece is one run of bytes.
-void add_pieces(const Outgoing& tensor, uint64_t offset, std::vector<Piece>& pieces) {
+void add_chunks(const SaveItem& tensor, uint64_t offset, std::vector<Chunk>& chunks) {
   if (tensor.bytes() == 0) return;
   const auto dims = stored_dims(tensor);
   const auto dim = std::find_if(dims.begin(), dims.end(),
-                                [&](int64_t one) { return tensor.window.lengths[one] > 1; });
-  if (dim == dims.end()) return pieces.push_back({&tensor, tensor.window, offset});
-  const int64_t rows = tensor.window.lengths[*dim];
+                                [&](int64_t one) { return tensor.slice.lengths[one] > 1; });
+  if (dim == dims.end()) return chunks.push_back({&tensor, tensor.slice, offset});
+  const int64_t rows = tensor.slice.lengths[*dim];
   const int64_t row_bytes = tensor.bytes() / rows;
-  const int64_t step = std::max<int64_t>(1, kPieceBytes / row_bytes);
+  const int64_t step = std::max<int64_t>(1, kChunkBytes / row_bytes);
   for (int64_t row = 0; row < rows; row += step) {
-    Window window = tensor.window;
-    window.starts[*dim] += row;
-    window.lengths[*dim] = std::min(step, rows - row);
-    pieces.push_back({&tensor, std::move(window), offset + row * row_bytes});
+    Slice slice = tensor.slice;
+    slice.starts[*dim] += row;
+    slice.lengths[*dim] = std::min(step, rows - row);
+    chunks.push_back({&tensor, std::move(slice), offset + row * row_bytes});
   }
 }
 
 /// Lays one file out, and returns its header and where each tensor starts.
-std::string lay_out(std::vector<const Outgoing*> tensors,
-                    std::map<const Outgoing*, uint64_t>& offsets) {
+std::string lay_out(std::vector<const SaveItem*> tensors,
+                    std::map<const SaveItem*, uint64_t>& offsets) {
   // The widest elements first, so that every tensor is aligned.
-  std::stable_sort(tensors.begin(), tensors.end(), [](const Outgoing* one, const Outgoing* other) {
+  std::stable_sort(tensors.begin(), tensors.end(), [](const SaveItem* one, const SaveItem* other) {
     return one->source.tensor.element_size() > other->source.tensor.element_size();
   });
   std::map<std::string, StoredTensor> entries;
   uint64_t end = 0;
-  for (const Outgoing* tensor : tensors) {
+  for (const SaveItem* tensor : tensors) {
     StoredTensor& entry = entries[tensor->stored];
     entry = {*stored_dtype_of(tensor->source.tensor.scalar_type()), {}, end, end + tensor->bytes()};
     for (const int64_t dim : stored_dims(*tensor))
-      entry.shape.push_back(tensor->window.lengths[dim]);
+      entry.shape.push_back(tensor->slice.lengths[dim]);
     end = entry.end;
   }
   std::string header = format_header(entries);
-  for (const Outgoing* tensor : tensors)
+  for (const SaveItem* tensor : tensors)
     offsets[tensor] = header.size() + entries[tensor->stored].begin;
   return header;
 }
 
 }  // namespace
 
-int64_t Outgoing::bytes() const {
-  return c10::multiply_integers(window.lengths) * source.tensor.element_size();
+int64_t SaveItem::bytes() const {
+  return c10::multiply_integers(slice.lengths) * source.tensor.element_size();
 }
 
-Outgoing whole_outgoing(const ModelTensor& source, const std::string& stored, bool is_state) {
+SaveItem whole_item(const ModelTensor& source, const std::string& stored, bool is_state) {
   const at::Tensor& values = source.tensor;
   if (values.layout() != at::kStrided || values.is_nested() || values.is_meta()) {
     throw CheckpointError("`" + source.name() +
@@ -107,8 +107,8 @@ Outgoing whole_outgoing(const ModelTensor& source, const std::string& stored, bo
           is_state};
 }
 
-std::vector<Outgoing> list_outgoing(const SaveContents& contents, Manifest& manifest) {
-  std::vector<Outgoing> all;
+std::vector<SaveItem> list_items(const SaveContents& contents, Manifest& manifest) {
+  std::vector<SaveItem> all;
   for (const ModelTensor& weight : contents.weights) {
     std::string written;
     for (const std::string& name : weight.names) {
@@ -123,23 +123,23 @@ std::vector<Outgoing> list_outgoing(const SaveContents& contents, Manifest& mani
     }
   }
   std::set<std::string> names = {"__metadata__"};
-  for (const Outgoing& tensor : all) {
+  for (const SaveItem& tensor : all) {
     if (!names.insert(tensor.stored).second) {
       throw CheckpointError("the name `" + tensor.stored + "` is taken, so `" +
                             tensor.source.name() + "` needs another");
     }
   }
   for (const ModelTensor& state : contents.state)
-    all.push_back(whole_outgoing(state, state.name(), true));
+    all.push_back(whole_item(state, state.name(), true));
   return all;
 }
 
-std::vector<WriterPlan> plan_writers(const std::vector<Outgoing>& tensors, int world_size,
+std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& tensors, int world_size,
                                      Manifest& manifest) {
   const int count = std::min(world_size, kMaxWriters);
-  std::vector<std::vector<const Outgoing*>> shares(count);
+  std::vector<std::vector<const SaveItem*>> shares(count);
   std::vector<int64_t> loads(count);
-  for (const Outgoing& tensor : tensors) {
+  for (const SaveItem& tensor : tensors) {
     const auto writer =
         tensor.from_first_rank ? 0 : std::min_element(loads.begin(), loads.end()) - loads.begin();
     shares[writer].push_back(&tensor);
@@ -152,13 +152,13 @@ std::vector<WriterPlan> plan_writers(const std::vector<Outgoing>& tensors, int w
   std::vector<WriterPlan> plans;
   for (int writer = 0; writer < count; ++writer) {
     WriterPlan plan{static_cast<int>(int64_t{writer} * world_size / count)};  // spread over hosts
-    std::map<const Outgoing*, uint64_t> offsets;
+    std::map<const SaveItem*, uint64_t> offsets;
     for (const bool is_state : {false, true}) {
-      std::vector<const Outgoing*> in_file = shares[writer];
-      std::erase_if(in_file, [&](const Outgoing* tensor) { return tensor->is_state != is_state; });
+      std::vector<const SaveItem*> in_file = shares[writer];
+      std::erase_if(in_file, [&](const SaveItem* tensor) { return tensor->is_state != is_state; });
       if (!in_file.empty()) plan.headers.at(is_state ? 1 : 0) = lay_out(in_file, offsets);
     }
-    for (const Outgoing* tensor : shares[writer]) add_pieces(*tensor, offsets[tensor], plan.pieces);
+    for (const SaveItem* tensor : shares[writer]) add_chunks(*tensor, offsets[tensor], plan.chunks);
     plans.push_back(std::move(plan));
   }
   return plans;

@@ -10,9 +10,9 @@ namespace shardwise::detail {
 namespace {
 
 /// What `rank` holds of the window along the split. The runs follow each other in its own part.
-std::vector<Run> runs_within(const Split& split, int rank, const Window& window) {
-  const int64_t first = window.starts[split.dim];
-  const int64_t end = first + window.lengths[split.dim];
+std::vector<Run> runs_within(const Split& split, int rank, const Slice& slice) {
+  const int64_t first = slice.starts[split.dim];
+  const int64_t end = first + slice.lengths[split.dim];
   std::vector<Run> runs;
   for (const Run& run : runs_of(split, rank)) {
     const int64_t start = std::max(run.whole, first);
@@ -28,11 +28,11 @@ int64_t total_length(const std::vector<Run>& runs) {
   return length;
 }
 
-at::Tensor own_part(const ModelTensor& tensor, const Window& window) {
-  std::vector<int64_t> starts = window.starts;
-  std::vector<int64_t> lengths = window.lengths;
+at::Tensor own_part(const ModelTensor& tensor, const Slice& slice) {
+  std::vector<int64_t> starts = slice.starts;
+  std::vector<int64_t> lengths = slice.lengths;
   for (const Split& split : tensor.placement) {
-    const auto runs = runs_within(split, split.group.rank(), window);
+    const auto runs = runs_within(split, split.group.rank(), slice);
     starts[split.dim] = runs.empty() ? 0 : runs.front().local;
     lengths[split.dim] = total_length(runs);
   }
@@ -41,12 +41,12 @@ at::Tensor own_part(const ModelTensor& tensor, const Window& window) {
   return part;
 }
 
-at::Tensor join_along(const at::Tensor& part, const Split& split, const Window& window, int root) {
+at::Tensor join_along(const at::Tensor& part, const Split& split, const Slice& slice, int root) {
   std::vector<int64_t> lengths;
   std::map<int64_t, std::pair<int64_t, int64_t>> arrived;  // by place in the whole: offset, length
   int64_t offset = 0;
   for (int rank = 0; rank < split.group.size(); ++rank) {
-    const auto runs = runs_within(split, rank, window);
+    const auto runs = runs_within(split, rank, slice);
     lengths.push_back(total_length(runs));
     for (const Run& run : runs)
       arrived[run.whole] = {std::exchange(offset, offset + run.length), run.length};
@@ -62,8 +62,8 @@ at::Tensor join_along(const at::Tensor& part, const Split& split, const Window& 
 
 }  // namespace
 
-at::Tensor gather_window(const ModelTensor& tensor, const Window& window, int writer,
-                         const ProcessGroupManager& groups) {
+at::Tensor gather_slice(const ModelTensor& tensor, const Slice& slice, int writer,
+                        const ProcessGroupManager& groups) {
   // Whether `rank` lies where the writer does on all the axes that `counts` picks.
   const auto is_in_line = [&](int rank, const auto& counts) {
     return std::all_of(groups.axes().begin(), groups.axes().end(), [&](const Group& axis) {
@@ -74,13 +74,13 @@ at::Tensor gather_window(const ModelTensor& tensor, const Window& window, int wr
                   [&](const Group& axis) { return !is_split_over(tensor.placement, axis); })) {
     return {};
   }
-  at::Tensor part = own_part(tensor, window);
+  at::Tensor part = own_part(tensor, slice);
   for (const Split& split : tensor.placement) {
     const auto& members = split.group.ranks();
     const auto root = std::find_if(members.begin(), members.end(), [&](int rank) {
       return is_in_line(rank, [&](const Group& axis) { return is_split_over({split}, axis); });
     });
-    part = join_along(part, split, window, static_cast<int>(root - members.begin()));
+    part = join_along(part, split, slice, static_cast<int>(root - members.begin()));
     if (!part.defined()) break;
   }
   return part;

@@ -27,11 +27,11 @@ class OwnFiles {
     }
   }
 
-  void write(const Piece& piece, const at::Tensor& values) {
+  void write(const Chunk& chunk, const at::Tensor& values) {
     if (failure_) return;
     try {
-      const at::Tensor packed = packed_on_host(piece.tensor->transpose ? values.t() : values);
-      files_.at(piece.tensor->is_state ? 1 : 0)->write(piece.offset, bytes_of_packed(packed));
+      const at::Tensor packed = packed_on_host(chunk.tensor->transpose ? values.t() : values);
+      files_.at(chunk.tensor->is_state ? 1 : 0)->write(chunk.offset, bytes_of_packed(packed));
     } catch (const std::exception&) {
       failure_ = std::current_exception();
     }
@@ -49,7 +49,7 @@ class OwnFiles {
   std::exception_ptr failure_;
 };
 
-void write_files(const std::filesystem::path& folder, const std::vector<Outgoing>& tensors,
+void write_files(const std::filesystem::path& folder, const std::vector<SaveItem>& tensors,
                  Manifest& manifest, const ProcessGroupManager& groups) {
   std::vector<WriterPlan> plans;
   OwnFiles files;
@@ -62,19 +62,19 @@ void write_files(const std::filesystem::path& folder, const std::vector<Outgoing
     }
     plans = plan_writers(tensors, groups.world().size(), manifest);
     for (int writer = 0; writer < std::ssize(plans); ++writer) {
-      rounds = std::max(rounds, plans[writer].pieces.size());
+      rounds = std::max(rounds, plans[writer].chunks.size());
       if (plans[writer].rank == groups.world().rank())
         files.open(folder, manifest.id, writer, plans[writer]);
     }
   });
   for (size_t round = 0; round < rounds; ++round) {
-    std::pair<const Piece*, at::Tensor> mine;
+    std::pair<const Chunk*, at::Tensor> mine;
     for (const WriterPlan& plan : plans) {
-      if (round >= plan.pieces.size()) continue;
-      const Piece& piece = plan.pieces[round];
-      const Caller name(piece.tensor->stored);
-      at::Tensor values = gather_window(piece.tensor->source, piece.window, plan.rank, groups);
-      if (values.defined()) mine = {&piece, std::move(values)};
+      if (round >= plan.chunks.size()) continue;
+      const Chunk& chunk = plan.chunks[round];
+      const CallScope name(chunk.tensor->stored);
+      at::Tensor values = gather_slice(chunk.tensor->source, chunk.slice, plan.rank, groups);
+      if (values.defined()) mine = {&chunk, std::move(values)};
     }
     if (mine.first != nullptr) files.write(*mine.first, mine.second);
   }
@@ -82,8 +82,9 @@ void write_files(const std::filesystem::path& folder, const std::vector<Outgoing
 }
 
 /// Leaves tensors whose replicas differ to the first rank. Returns the warning, if any do.
-std::string settle_drift(std::vector<Outgoing>& tensors, const std::vector<ModelTensor>& sources,
-                         const ProcessGroupManager& groups) {
+std::string assign_drifted_to_first_rank(std::vector<SaveItem>& tensors,
+                                         const std::vector<ModelTensor>& sources,
+                                         const ProcessGroupManager& groups) {
   constexpr size_t kMostNamed = 8;
   const std::vector<int> ranks = find_drifted_ranks(sources, groups);
   std::set<std::string> drifted;
@@ -94,7 +95,7 @@ std::string settle_drift(std::vector<Outgoing>& tensors, const std::vector<Model
     if (named.size() < kMostNamed)
       named.push_back(concat("`", sources[i].name(), "` on rank ", ranks[i]));
   }
-  for (Outgoing& tensor : tensors) tensor.from_first_rank = drifted.contains(tensor.source.name());
+  for (SaveItem& tensor : tensors) tensor.from_first_rank = drifted.contains(tensor.source.name());
   if (drifted.empty()) return {};
   return concat(
       "the first replica was saved, but others differ from it: ", join(named),
@@ -108,38 +109,38 @@ void write_checkpoint(const std::filesystem::path& folder, const SaveContents& c
                       const ProcessGroupManager& groups) {
   const bool is_first = groups.world().rank() == 0;
   Manifest manifest = contents.manifest;
-  std::vector<Outgoing> tensors;
-  on_all_ranks(groups, [&] { tensors = list_outgoing(contents, manifest); });
+  std::vector<SaveItem> tensors;
+  on_all_ranks(groups, [&] { tensors = list_items(contents, manifest); });
   std::vector<ModelTensor> sources = contents.weights;
   sources.insert(sources.end(), contents.state.begin(), contents.state.end());
   check_same_model(sources, groups);
-  const std::string warning = settle_drift(tensors, sources, groups);
+  const std::string warning = assign_drifted_to_first_rank(tensors, sources, groups);
 
-  std::optional<SaveFolder> hold;
+  std::optional<SaveFolder> locked;
   on_all_ranks(groups, [&] {
     if (!is_first) return;
     for (const auto& [name, values] : contents.extras) {
-      tensors.push_back(whole_outgoing({{name}, values, {}, false}, name, true));
+      tensors.push_back(whole_item({{name}, values, {}, false}, name, true));
       tensors.back().from_first_rank = true;
     }
-    hold.emplace(folder, contents.is_export);
+    locked.emplace(folder, contents.is_export);
   });
-  manifest.id = first_finding(is_first ? hold->id() : "", groups);
+  manifest.id = first_nonempty(is_first ? locked->id() : "", groups);
   // After any other error, a rank may still be writing: its files are the next save's to remove.
   try {
     write_files(folder, tensors, manifest, groups);
     on_all_ranks(groups, [&] {
       if (!is_first) return;
-      hold->commit(manifest);
-      hold->tidy();
-      hold.reset();
+      locked->commit(manifest);
+      locked->try_remove_garbage();
+      locked.reset();
     });
   } catch (const CheckpointError&) {
-    if (hold) hold->tidy();
+    if (locked) locked->try_remove_garbage();
     throw;
   }
   if (warning.empty()) return;
-  TORCH_WARN(Caller::current(), ": ", warning);
+  TORCH_WARN(CallScope::current(), ": ", warning);
 }
 
 }  // namespace shardwise::detail

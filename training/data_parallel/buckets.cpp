@@ -31,9 +31,9 @@ int64_t typical_bytes(const ModelTensor& entry) {
 
 /// The parameter's own gradient, made dense first if it is sparse or missing.
 const at::Tensor& dense_gradient(const at::Tensor& parameter) {
-  const Gradient kind = gradient_of(parameter);
-  if (kind == Gradient::None) parameter.mutable_grad() = at::zeros_like(parameter);
-  if (kind == Gradient::Sparse) parameter.mutable_grad() = parameter.grad().to_dense();
+  const GradientKind kind = gradient_kind(parameter);
+  if (kind == GradientKind::None) parameter.mutable_grad() = at::zeros_like(parameter);
+  if (kind == GradientKind::Sparse) parameter.mutable_grad() = parameter.grad().to_dense();
   return parameter.grad();
 }
 
@@ -66,17 +66,17 @@ Parameters replicated_over_data(ModuleRef model, const ProcessGroupManager& grou
   return parameters;
 }
 
-Gradient gradient_of(const at::Tensor& parameter) {
-  if (!parameter.requires_grad() || !parameter.grad().defined()) return Gradient::None;
-  return parameter.grad().is_sparse() ? Gradient::Sparse : Gradient::Dense;
+GradientKind gradient_kind(const at::Tensor& parameter) {
+  if (!parameter.requires_grad() || !parameter.grad().defined()) return GradientKind::None;
+  return parameter.grad().is_sparse() ? GradientKind::Sparse : GradientKind::Dense;
 }
 
-std::vector<Gradient> agree_on(std::vector<Gradient> local, const Group& data) {
-  const Caller caller("which parameters have gradients");
+std::vector<GradientKind> all_reduce_kinds(std::vector<GradientKind> local, const Group& data) {
+  const CallScope caller("which parameters have gradients");
   // A tensor that owns its memory: a failed call may write to it after we have gone.
   const at::Tensor all = at::from_blob(local.data(), {std::ssize(local)}, at::kByte).clone();
   all_reduce_(all, data, ReduceOp::Max);
-  std::copy_n(static_cast<const Gradient*>(all.data_ptr()), local.size(), local.begin());
+  std::copy_n(static_cast<const GradientKind*>(all.data_ptr()), local.size(), local.begin());
   return local;
 }
 
@@ -115,7 +115,7 @@ std::vector<Bucket> Bucket::plan(const Parameters& parameters, const std::vector
     }
     bucket.label_ = concat("the bucket of `", parameters[bucket.members_.back()].name(), "` and ",
                            bucket.members_.size() - 1, " more (contents ", std::hex,
-                           Call{.operation = contents}.digest() >> 32, ")");
+                           CallSignature{.operation = contents}.fingerprint() >> 32, ")");
   }
   return buckets;
 }
@@ -132,40 +132,40 @@ const at::Tensor& Bucket::pack(const Parameters& parameters) {
     const at::Tensor& parameter = parameters[index].tensor;
     const at::Tensor slot = flat_.narrow(0, offset, parameter.numel()).view(parameter.sizes());
     offset += parameter.numel();
-    const Gradient gradient = gradient_of(parameter);
-    if (gradient == Gradient::Dense) {
+    const GradientKind gradient = gradient_kind(parameter);
+    if (gradient == GradientKind::Dense) {
       slot.copy_(parameter.grad());
     } else {
       slot.zero_();
-      if (gradient == Gradient::Sparse) slot.add_(parameter.grad());
+      if (gradient == GradientKind::Sparse) slot.add_(parameter.grad());
     }
   }
   return flat_;
 }
 
-void Bucket::unpack(const Parameters& parameters, const std::vector<Gradient>& agreed) const {
+void Bucket::unpack(const Parameters& parameters, const std::vector<GradientKind>& agreed) const {
   const c10::NoGradGuard no_grad;
   int64_t offset = 0;
   for (const size_t index : members_) {
     const at::Tensor& parameter = parameters[index].tensor;
     const at::Tensor slot = flat_.narrow(0, offset, parameter.numel()).view(parameter.sizes());
     offset += parameter.numel();
-    if (agreed[index] != Gradient::Dense) continue;
-    if (gradient_of(parameter) != Gradient::Dense)
+    if (agreed[index] != GradientKind::Dense) continue;
+    if (gradient_kind(parameter) != GradientKind::Dense)
       parameter.mutable_grad() = at::empty_like(parameter);
     parameter.mutable_grad().copy_(slot);
   }
 }
 
-void average_now(const Parameters& parameters, const std::vector<Gradient>& agreed,
-                 const Group& data) {
+void average_gradients(const Parameters& parameters, const std::vector<GradientKind>& agreed,
+                       const Group& data) {
   std::vector<bool> dense;
   dense.reserve(agreed.size());
-  for (const Gradient gradient : agreed) dense.push_back(gradient == Gradient::Dense);
+  for (const GradientKind gradient : agreed) dense.push_back(gradient == GradientKind::Dense);
   for (Bucket& planned : Bucket::plan(
            parameters, dense, data.backend() == "shm" ? kShmBucketBytes : kPlainBucketBytes)) {
     Bucket bucket = std::move(planned);  // so that one flat tensor exists at a time
-    const Caller caller(bucket.label());
+    const CallScope caller(bucket.label());
     if (bucket.members().size() == 1) {
       all_reduce_(dense_gradient(parameters[bucket.members()[0]].tensor), data, ReduceOp::Mean);
       continue;
@@ -174,8 +174,8 @@ void average_now(const Parameters& parameters, const std::vector<Gradient>& agre
     bucket.unpack(parameters, agreed);
   }
   for (size_t index = 0; index < parameters.size(); ++index) {
-    if (agreed[index] != Gradient::Sparse) continue;
-    const Caller caller(parameters[index].name());
+    if (agreed[index] != GradientKind::Sparse) continue;
+    const CallScope caller(parameters[index].name());
     average_sparse(parameters[index].tensor, data);
   }
 }

@@ -12,7 +12,7 @@ namespace shardwise::detail {
 using Parameters = std::vector<ModelTensor>;
 
 /// What a parameter's gradient is like. Where ranks differ, the greatest counts.
-enum class Gradient : uint8_t {
+enum class GradientKind : uint8_t {
   None,
   Sparse,
   Dense,
@@ -22,9 +22,9 @@ enum class Gradient : uint8_t {
 /// The model's parameters. Throws if one is split over `data`, since no mean applies to that.
 Parameters replicated_over_data(ModuleRef model, const ProcessGroupManager& groups);
 
-Gradient gradient_of(const at::Tensor& parameter);
+GradientKind gradient_kind(const at::Tensor& parameter);
 /// The greatest of every rank's `local`, for each parameter.
-std::vector<Gradient> agree_on(std::vector<Gradient> local, const Group& data);
+std::vector<GradientKind> all_reduce_kinds(std::vector<GradientKind> local, const Group& data);
 
 /// Dense gradients that travel as one message.
 class Bucket {
@@ -45,7 +45,7 @@ class Bucket {
   /// The local gradients in one flat tensor, with zeros for those that are missing.
   const at::Tensor& pack(const Parameters& parameters);
   /// Copies the flat tensor's values into the gradients that are agreed to be `Dense`.
-  void unpack(const Parameters& parameters, const std::vector<Gradient>& agreed) const;
+  void unpack(const Parameters& parameters, const std::vector<GradientKind>& agreed) const;
 
  private:
   std::vector<size_t> members_;
@@ -55,7 +55,7 @@ class Bucket {
 
 /// Averages the gradients that are `Dense` bucket by bucket, and then the `Sparse` ones. One that
 /// fills a bucket is not copied.
-void average_now(const Parameters& parameters, const std::vector<Gradient>& agreed,
-                 const Group& data);
+void average_gradients(const Parameters& parameters, const std::vector<GradientKind>& agreed,
+                       const Group& data);
 
 }  // namespace shardwise::detail

@@ -18,7 +18,7 @@
 
 namespace shardwise {
 
-using detail::Gradient;
+using detail::GradientKind;
 
 struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> {
   /// Runs after a gradient has been added to its parameter. It stays with the tensor, so it
@@ -75,7 +75,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     std::vector<bool> wanted;
     for (size_t i = 0; i < parameters.size(); ++i) {
       const at::Tensor& tensor = parameters[i].tensor;
-      wanted.push_back(group.channel().overlaps() && tensor.requires_grad() && !sparse[i]);
+      wanted.push_back(group.communicator().overlaps() && tensor.requires_grad() && !sparse[i]);
       now.emplace_back(wanted.back(), tensor.scalar_type(), tensor.device(), tensor.numel());
     }
     if (!force && now == planned_for) return;
@@ -85,7 +85,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
 
   void start_next(Pass& pass) {
     detail::Bucket& bucket = buckets[pass.started.size()];
-    const detail::Caller caller("DistributedDataParallel > " + bucket.label());
+    const detail::CallScope caller("DistributedDataParallel > " + bucket.label());
     pass.started.push_back(all_reduce_async_(bucket.pack(parameters), group, ReduceOp::Mean));
     for (const size_t index : bucket.members()) pass.sent[index] = true;
   }
@@ -96,21 +96,21 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     while (pass.started.size() < buckets.size()) start_next(pass);
     for (const auto& pending : pass.started) pending.wait();
 
-    const detail::Caller caller("DistributedDataParallel");
-    std::vector<Gradient> agreed;
+    const detail::CallScope caller("DistributedDataParallel");
+    std::vector<GradientKind> agreed;
     for (size_t i = 0; i < parameters.size(); ++i) {
-      agreed.push_back(detail::gradient_of(parameters[i].tensor));
-      if (pass.late[i] || (agreed[i] == Gradient::Dense && !pass.sent[i]))
-        agreed[i] = Gradient::Late;
+      agreed.push_back(detail::gradient_kind(parameters[i].tensor));
+      if (pass.late[i] || (agreed[i] == GradientKind::Dense && !pass.sent[i]))
+        agreed[i] = GradientKind::Late;
     }
-    agreed = detail::agree_on(agreed, group);
+    agreed = detail::all_reduce_kinds(agreed, group);
     for (const detail::Bucket& bucket : buckets) bucket.unpack(parameters, agreed);
     for (size_t i = 0; i < parameters.size(); ++i) {
-      if (agreed[i] != Gradient::None) sparse[i] = agreed[i] == Gradient::Sparse;
-      if (agreed[i] == Gradient::Dense) agreed[i] = Gradient::None;
-      if (agreed[i] == Gradient::Late) agreed[i] = Gradient::Dense;
+      if (agreed[i] != GradientKind::None) sparse[i] = agreed[i] == GradientKind::Sparse;
+      if (agreed[i] == GradientKind::Dense) agreed[i] = GradientKind::None;
+      if (agreed[i] == GradientKind::Late) agreed[i] = GradientKind::Dense;
     }
-    detail::average_now(parameters, agreed, group);
+    detail::average_gradients(parameters, agreed, group);
     unfinished = false;
   }
 
@@ -133,7 +133,7 @@ DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessG
   namespace autograd = torch::autograd::impl;
   if (bucket_bytes < 1) throw ConfigError("DistributedDataParallel: give 1 or more bucket bytes");
   if (groups.data().size() == 1) return;
-  const detail::Caller caller("DistributedDataParallel");
+  const detail::CallScope caller("DistributedDataParallel");
   auto parameters = detail::replicated_over_data(model, groups);
   for (const auto& entry : parameters) {
     if (!autograd::get_autograd_meta(entry.tensor) ||
@@ -147,7 +147,7 @@ DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessG
   detail::check_same_model(parameters, groups.data());
 
   // A channel of its own: ranks may start a bucket before or after the model's own calls on `data`.
-  reducer_->group = detail::open_sibling(groups.data(), "data (gradient buckets)");
+  reducer_->group = detail::duplicate_group(groups.data(), "data (gradient buckets)");
   reducer_->bucket_bytes = bucket_bytes;
   reducer_->sparse.resize(parameters.size());
   reducer_->parameters = std::move(parameters);

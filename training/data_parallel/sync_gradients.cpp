@@ -6,12 +6,13 @@ namespace shardwise {
 
 void sync_gradients(ModuleRef model, const ProcessGroupManager& groups) {
   if (groups.data().size() == 1) return;
-  const detail::Caller caller("sync_gradients");
+  const detail::CallScope caller("sync_gradients");
   const auto parameters = detail::replicated_over_data(model, groups);
-  std::vector<detail::Gradient> local;
+  std::vector<detail::GradientKind> local;
   local.reserve(parameters.size());
-  for (const auto& entry : parameters) local.push_back(detail::gradient_of(entry.tensor));
-  detail::average_now(parameters, detail::agree_on(local, groups.data()), groups.data());
+  for (const auto& entry : parameters) local.push_back(detail::gradient_kind(entry.tensor));
+  detail::average_gradients(parameters, detail::all_reduce_kinds(local, groups.data()),
+                            groups.data());
 }
 
 }  // namespace shardwise

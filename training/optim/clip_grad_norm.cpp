@@ -31,9 +31,9 @@ at::Tensor norm_of(const at::Tensor& values, double p) {
 
 double clip_grad_norm(ModuleRef model, const ProcessGroupManager& groups, double max_norm,
                       double p) {
-  const detail::Caller caller(detail::concat("clip_grad_norm(", max_norm, ", p ", p, ")"));
+  const detail::CallScope caller(detail::concat("clip_grad_norm(", max_norm, ", p ", p, ")"));
   if (!(max_norm >= 0 && p > 0)) {
-    throw Error(detail::Caller::current() + ": give a max_norm of 0 or more, and a p above 0");
+    throw Error(detail::CallScope::current() + ": give a max_norm of 0 or more, and a p above 0");
   }
   const c10::NoGradGuard no_grad;
   const auto parameters = detail::model_parameters(model);

@@ -30,8 +30,8 @@ double tolerance_for(const std::vector<ModelTensor>& parameters, const Tensor& l
 }
 
 /// The first tensor that the two models do not both have, in one whole shape; or nothing.
-std::string find_misfit(const std::vector<ModelTensor>& split,
-                        const std::vector<ModelTensor>& twin) {
+std::string find_shape_mismatch(const std::vector<ModelTensor>& split,
+                                const std::vector<ModelTensor>& twin) {
   for (size_t i = 0; i < std::max(split.size(), twin.size()); ++i) {
     const std::string& name = (i < split.size() ? split : twin)[i].name();
     if (i >= split.size() || i >= twin.size() || name != twin[i].name()) {
@@ -52,7 +52,7 @@ std::string find_misfit(const std::vector<ModelTensor>& split,
 void copy_weights(const std::vector<ModelTensor>& split, const std::vector<ModelTensor>& twin) {
   const auto generator = at::detail::createCPUGenerator(1);
   for (size_t i = 0; i < split.size(); ++i) {
-    const Caller name(split[i].name());
+    const CallScope name(split[i].name());
     Tensor whole = whole_tensor(split[i].tensor, split[i].placement);
     if (split[i].tensor.requires_grad() && !whole.any().item<bool>()) {
       whole = 0.1 * at::randn(whole.sizes(), generator);
@@ -64,13 +64,13 @@ void copy_weights(const std::vector<ModelTensor>& split, const std::vector<Model
 
 class Verification {
  public:
-  Verification(const std::function<Trial(const ProcessGroupManager&)>& make,
+  Verification(const std::function<ModelAndLoss(const ProcessGroupManager&)>& make,
                const ProcessGroupManager& groups)
       : groups_(groups),
         alone_(ProcessGroupManager::alone(groups.layout(), groups.device())),
         random_(shared_random_state()),
-        split_(from_the_start([&] { return make(groups_); })),
-        twin_(from_the_start([&] { return make(alone_); })) {}
+        split_(with_initial_rng([&] { return make(groups_); })),
+        twin_(with_initial_rng([&] { return make(alone_); })) {}
 
   VerifyReport run(std::optional<double> tolerance) {
     const auto tensors = model_tensors(split_.model);
@@ -78,10 +78,10 @@ class Verification {
     for (const ModelTensor& entry : twins) {
       if (!entry.placement.empty()) refuse_captured("make_model");
     }
-    const std::string misfit = first_finding(find_misfit(tensors, twins), groups_);
-    if (!misfit.empty()) {
-      const size_t end = misfit.find('\n');
-      return {{{misfit.substr(0, end), misfit.substr(end + 1)}}};
+    const std::string mismatch = first_nonempty(find_shape_mismatch(tensors, twins), groups_);
+    if (!mismatch.empty()) {
+      const size_t end = mismatch.find('\n');
+      return {{{mismatch.substr(0, end), mismatch.substr(end + 1)}}};
     }
     sync_parameters(split_.model, groups_);
     copy_weights(tensors, twins);
@@ -99,14 +99,14 @@ class Verification {
   }
 
  private:
-  RandomState shared_random_state() const {
-    RandomState state({groups_.device()});
+  RngState shared_random_state() const {
+    RngState state({groups_.device()});
     state.broadcast(groups_.world());
     return state;
   }
 
   template <typename Step>
-  std::invoke_result_t<Step> from_the_start(const Step& step) const {
+  std::invoke_result_t<Step> with_initial_rng(const Step& step) const {
     random_.restore();
     return step();
   }
@@ -125,13 +125,13 @@ class Verification {
     return calls;
   }
 
-  Tensor loss_of(const Trial& trial) const {
-    for (const Tensor& parameter : parameters(trial.model)) parameter.mutable_grad().reset();
+  Tensor loss_of(const ModelAndLoss& built) const {
+    for (const Tensor& parameter : parameters(built.model)) parameter.mutable_grad().reset();
     const int64_t calls = count_calls();
-    Tensor loss = from_the_start(trial.loss);
-    if (&trial == &twin_ && count_calls() != calls) refuse_captured("make_model or compute_loss");
+    Tensor loss = with_initial_rng(built.loss);
+    if (&built == &twin_ && count_calls() != calls) refuse_captured("make_model or compute_loss");
     const bool usable = loss.defined() && loss.numel() == 1 && loss.requires_grad();
-    if (!first_finding(usable ? "" : "unusable", groups_).empty()) {
+    if (!first_nonempty(usable ? "" : "unusable", groups_).empty()) {
       throw Error(
           "verify: compute_loss must return one number that needs a gradient, on every rank; plain "
           "collectives "
@@ -154,7 +154,7 @@ class Verification {
       const auto mean = all_reduce(mine, axis, ReduceOp::Mean).item<double>();
       if (std::isfinite(mean) && !are_close(mine.item<double>(), mean)) uneven = axis.name();
     }
-    uneven = first_finding(uneven, groups_);
+    uneven = first_nonempty(uneven, groups_);
     if (!uneven.empty()) {
       report_.findings.push_back(
           {"loss", "differs between the ranks of " + uneven +
@@ -169,9 +169,9 @@ class Verification {
   std::string explain_loss() const {
     const std::string bias = find_repeated_bias(
         model_parameters(split_.model), model_parameters(twin_.model),
-        [&] { return are_close(from_the_start(twin_.loss).item<double>(), report_.loss); },
+        [&] { return are_close(with_initial_rng(twin_.loss).item<double>(), report_.loss); },
         groups_);
-    std::string found = first_finding(bias, groups_);
+    std::string found = first_nonempty(bias, groups_);
     if (!found.empty()) return found;
     return "the forward pass depends on the layout. Look for a missing sum, a plain mean over "
            "unequal parts (sw::mean), stock batch statistics (sw::SyncBatchNorm), or stock "
@@ -192,7 +192,7 @@ class Verification {
         groups_, tolerance_, broadcast_(largest, 0, groups_.world()).item<double>(), report_.ok());
     for (size_t i = 0; i < parameters.size(); ++i) {
       if (!twins[i].tensor.requires_grad()) continue;
-      const Caller name(parameters[i].name());
+      const CallScope name(parameters[i].name());
       std::string problem = diagnosis.problem(parameters[i], twins[i].tensor.grad());
       if (problem == GradientDiagnosis::kTooSmall) {
         report_.too_small.push_back(parameters[i].name());
@@ -205,21 +205,21 @@ class Verification {
 
   const ProcessGroupManager& groups_;
   ProcessGroupManager alone_;
-  RandomState random_;
-  Trial split_;
-  Trial twin_;
+  RngState random_;
+  ModelAndLoss split_;
+  ModelAndLoss twin_;
   double tolerance_ = 0;
   VerifyReport report_;
 };
 
 }  // namespace
 
-VerifyReport verify_trials(const std::function<Trial(const ProcessGroupManager&)>& make,
-                           const ProcessGroupManager& groups, std::optional<double> tolerance) {
+VerifyReport verify_model(const std::function<ModelAndLoss(const ProcessGroupManager&)>& make,
+                          const ProcessGroupManager& groups, std::optional<double> tolerance) {
   if (tolerance && !(*tolerance > 0 && *tolerance < 1)) {
     throw Error("verify: give a tolerance above 0 and below 1");
   }
-  const auto back = c10::make_scope_exit([now = RandomState({groups.device()})] { now.restore(); });
+  const auto back = c10::make_scope_exit([now = RngState({groups.device()})] { now.restore(); });
   const at::AutoGradMode with_grad(true);
   return Verification(make, groups).run(tolerance);
 }

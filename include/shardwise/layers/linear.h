@@ -61,18 +61,18 @@ struct RowParallelLinearOptions {
 namespace detail {
 
 /// How a linear layer is split. A dense one is a column layer in a group of one.
-struct LinearForm {
+struct LinearSpec {
   int64_t in_features;
   int64_t out_features;
   bool has_bias;
   std::string label;   // its kind and sizes
   int64_t piece_size;  // along the split dimension, over all segments
   Split split;         // of the weight: dim 0 for a column layer, 1 for a row layer
-  bool whole_ends;     // a column layer's output, or a row layer's input, is not split
+  bool has_whole_io;   // a column layer's output, or a row layer's input, is not split
   std::optional<int64_t> sequence_dim;
 
-  LinearForm(const ColumnParallelLinearOptions& options, const Group& group);
-  LinearForm(const RowParallelLinearOptions& options, const Group& group);
+  LinearSpec(const ColumnParallelLinearOptions& options, const Group& group);
+  LinearSpec(const RowParallelLinearOptions& options, const Group& group);
   bool is_column() const { return split.dim == 0; }
 };
 
@@ -100,25 +100,25 @@ class LinearBase : public Sharded, public detail::Labelled {
   /// False for a layer that was built under `SkipInit` and has no values yet.
   bool is_filled() const;
   /// The group that splits the layer.
-  const Group& group() const { return form_.split.group; }
+  const Group& group() const { return spec_.split.group; }
   /// Each rank's length along the split dimension.
-  const Partition& partition() const { return form_.split.partition; }
+  const Partition& partition() const { return spec_.split.partition; }
   /// How many of the pieces this rank holds; it may be none.
   int64_t local_pieces() const;
   /// The splits of `weight` and `bias`.
   std::map<std::string, Placement> placements() const override;
 
  protected:
-  explicit LinearBase(detail::LinearForm form) : form_(std::move(form)) {
-    label() = {form_.label, group()};
+  explicit LinearBase(detail::LinearSpec spec) : spec_(std::move(spec)) {
+    label() = {spec_.label, group()};
   }
   /// Makes the parameters in `module`, which is this layer.
   void build(torch::nn::Module& module);
   /// Takes `other`'s state, but keeps a tied `weight` the same tensor.
   void assign(const LinearBase& other);
   void tie(const Embedding& embedding);
-  /// Cuts a dense layer down to `form`.
-  void reshape(detail::LinearForm form);
+  /// Cuts a dense layer down to `spec`.
+  void reshape(detail::LinearSpec spec);
   at::Tensor compute(const at::Tensor& input);
   void print(std::ostream& stream) const;
   void note_part(torch::serialize::OutputArchive& archive) const;
@@ -129,7 +129,7 @@ class LinearBase : public Sharded, public detail::Labelled {
   at::Tensor compute_row(const at::Tensor& input) const;
   void check_input(const at::Tensor& input);
 
-  detail::LinearForm form_;
+  detail::LinearSpec spec_;
   std::optional<std::weak_ptr<EmbeddingImpl>> tied_to_;
   bool maybe_unfilled_ = false;
 };
@@ -173,7 +173,7 @@ class LinearModule : public torch::nn::Cloneable<Derived>, public LinearBase {
  private:
   friend Derived;
   LinearModule(const LinearModule&) = default;
-  explicit LinearModule(detail::LinearForm form) : LinearBase(std::move(form)) { build(*this); }
+  explicit LinearModule(detail::LinearSpec spec) : LinearBase(std::move(spec)) { build(*this); }
 };
 
 /// A drop-in for `torch::nn::Linear`, dense until `parallelize` makes it a column or row layer.

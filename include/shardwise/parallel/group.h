@@ -8,7 +8,7 @@
 namespace shardwise {
 
 namespace detail {
-class Channel;
+class Communicator;
 }
 
 /// What a group has carried on this rank. A group of one carries nothing.
@@ -29,7 +29,8 @@ class Group {
   /// A group of one, on which nothing is communicated.
   Group();
   /// For the library's own use. Programs get groups from a `ProcessGroupManager`.
-  explicit Group(std::shared_ptr<detail::Channel> channel) : channel_(std::move(channel)) {}
+  explicit Group(std::shared_ptr<detail::Communicator> communicator)
+      : communicator_(std::move(communicator)) {}
   // Moving copies, so that a moved-from group is still a group.
   Group(const Group&) = default;
   Group& operator=(const Group&) = default;
@@ -49,10 +50,10 @@ class Group {
   GroupCounters counters() const;
 
   /// For the library's own use.
-  detail::Channel& channel() const { return *channel_; }
+  detail::Communicator& communicator() const { return *communicator_; }
 
  private:
-  std::shared_ptr<detail::Channel> channel_;
+  std::shared_ptr<detail::Communicator> communicator_;
 };
 
 }  // namespace shardwise

@@ -42,13 +42,13 @@ std::ostream& operator<<(std::ostream& stream, const VerifyReport& report);
 namespace detail {
 
 /// A model, and a function that owns it and computes its loss.
-struct Trial {
+struct ModelAndLoss {
   ModuleRef model;
   std::function<at::Tensor()> loss;
 };
 
-VerifyReport verify_trials(const std::function<Trial(const ProcessGroupManager&)>& make,
-                           const ProcessGroupManager& groups, std::optional<double> tolerance);
+VerifyReport verify_model(const std::function<ModelAndLoss(const ProcessGroupManager&)>& make,
+                          const ProcessGroupManager& groups, std::optional<double> tolerance);
 
 }  // namespace detail
 
@@ -71,15 +71,15 @@ VerifyReport verify(MakeModel&& make_model, ComputeLoss&& compute_loss,
                     std::optional<double> tolerance = std::nullopt) {
   const auto make = [&](const ProcessGroupManager& over) {
     auto model = make_model(over);
-    return detail::Trial{model, [&compute_loss, &over, model]() mutable -> at::Tensor {
-                           if constexpr (requires { compute_loss(model, over); }) {
-                             return compute_loss(model, over);
-                           } else {
-                             return compute_loss(*model, over);
-                           }
-                         }};
+    return detail::ModelAndLoss{model, [&compute_loss, &over, model]() mutable -> at::Tensor {
+                                  if constexpr (requires { compute_loss(model, over); }) {
+                                    return compute_loss(model, over);
+                                  } else {
+                                    return compute_loss(*model, over);
+                                  }
+                                }};
   };
-  return detail::verify_trials(make, groups, tolerance);
+  return detail::verify_model(make, groups, tolerance);
 }
 
 }  // namespace shardwise

@@ -11,16 +11,16 @@
 namespace shardwise::detail {
 
 /// A `c10d::Backend` with what c10d leaves to its caller: when to connect, how to compare calls,
-/// and how to wait so that a failure becomes a `Stall`.
-class Link {
+/// and how to wait so that a failure becomes a `PeerFailure`.
+class C10dConnection {
  public:
   /// Starts one collective. It must own its tensors, since it may outlive a failed call.
   using Start = std::function<c10::intrusive_ptr<c10d::Work>(c10d::Backend&)>;
 
-  Link() = default;
-  Link(const Link&) = delete;
-  Link& operator=(const Link&) = delete;
-  virtual ~Link() = default;
+  C10dConnection() = default;
+  C10dConnection(const C10dConnection&) = delete;
+  C10dConnection& operator=(const C10dConnection&) = delete;
+  virtual ~C10dConnection() = default;
 
   virtual std::string name() const = 0;
   /// Whether the backend's reduce-scatter costs less than an all-reduce.
@@ -28,8 +28,8 @@ class Link {
 
   /// As `Transport::waited`.
   virtual Clock::duration waited() const { return {}; }
-  /// As `Transport::meet`.
-  virtual void meet(Digest digest) = 0;
+  /// As `Transport::checked_barrier`.
+  virtual void checked_barrier(Fingerprint fingerprint) = 0;
   /// On return the results may be used: by the host, or on a GPU by the current stream.
   virtual void run(Start start) = 0;
 };

@@ -21,27 +21,27 @@ at::Tensor as_bytes(const at::Tensor& x) {
   return x.detach().as_strided({x.numel()}, {1}).view(at::kByte);
 }
 
-std::vector<at::Tensor> parts_of(const at::Tensor& x, Cut cut) {
-  return x.split_with_sizes(cut.sizes, cut.dim);
+std::vector<at::Tensor> parts_of(const at::Tensor& x, SplitSizes split) {
+  return x.split_with_sizes(split.sizes, split.dim);
 }
 
 /// Whether the parts of `x` already lie one after another in memory.
-bool parts_are_flat(const at::Tensor& x, Cut cut) {
-  const auto outer = x.sizes().slice(0, cut.dim);
+bool parts_are_flat(const at::Tensor& x, SplitSizes split) {
+  const auto outer = x.sizes().slice(0, split.dim);
   return std::all_of(outer.begin(), outer.end(), [](int64_t size) { return size == 1; });
 }
 
-bool is_even(Cut cut) {
-  return std::adjacent_find(cut.sizes.begin(), cut.sizes.end(), std::not_equal_to()) ==
-         cut.sizes.end();
+bool is_even(SplitSizes split) {
+  return std::adjacent_find(split.sizes.begin(), split.sizes.end(), std::not_equal_to()) ==
+         split.sizes.end();
 }
 
 /// The parts of `x` one after another, in one dimension.
-at::Tensor pack(const at::Tensor& x, Cut cut) {
-  if (parts_are_flat(x, cut)) return x.view(-1);
+at::Tensor pack(const at::Tensor& x, SplitSizes split) {
+  if (parts_are_flat(x, split)) return x.view(-1);
   at::Tensor flat = at::empty({x.numel()}, x.options());
   int64_t offset = 0;
-  for (const at::Tensor& part : parts_of(x, cut)) {
+  for (const at::Tensor& part : parts_of(x, split)) {
     flat.narrow(0, offset, part.numel()).view(part.sizes()).copy_(part);
     offset += part.numel();
   }
@@ -49,18 +49,18 @@ at::Tensor pack(const at::Tensor& x, Cut cut) {
 }
 
 /// Fills the parts of `x` from `flat`, where they start `pitch` apart, or follow on if that is 0.
-void unpack(const at::Tensor& flat, int64_t pitch, const at::Tensor& x, Cut cut) {
+void unpack(const at::Tensor& flat, int64_t pitch, const at::Tensor& x, SplitSizes split) {
   int64_t offset = 0;
-  for (const at::Tensor& part : parts_of(x, cut)) {
+  for (const at::Tensor& part : parts_of(x, split)) {
     part.copy_(flat.narrow(0, offset, part.numel()).view(part.sizes()));
     offset += pitch > 0 ? pitch : part.numel();
   }
 }
 
-std::vector<int64_t> part_bytes(const at::Tensor& x, Cut cut) {
-  const auto unit = x.numel() == 0 ? 0 : static_cast<int64_t>(x.nbytes()) / x.size(cut.dim);
+std::vector<int64_t> part_bytes(const at::Tensor& x, SplitSizes split) {
+  const auto unit = x.numel() == 0 ? 0 : static_cast<int64_t>(x.nbytes()) / x.size(split.dim);
   std::vector<int64_t> bytes;
-  for (const int64_t size : cut.sizes) bytes.push_back(size * unit);
+  for (const int64_t size : split.sizes) bytes.push_back(size * unit);
   return bytes;
 }
 
@@ -84,17 +84,23 @@ void reduce_rows(const at::Tensor& rows, const at::Tensor& out, ReduceOp op) {
 
 class C10dTransport final : public Transport {
  public:
-  C10dTransport(std::unique_ptr<Link> link, int rank, int size, bool reduce_in_float32)
-      : link_(std::move(link)), rank_(rank), size_(size), reduce_in_float32_(reduce_in_float32) {}
+  C10dTransport(std::unique_ptr<C10dConnection> connection, int rank, int size,
+                bool reduce_in_float32)
+      : connection_(std::move(connection)),
+        rank_(rank),
+        size_(size),
+        reduce_in_float32_(reduce_in_float32) {}
 
-  std::string name() const override { return link_->name(); }
+  std::string name() const override { return connection_->name(); }
 
-  Clock::duration waited() const override { return link_->waited(); }
-  void meet(Digest digest) override { link_->meet(digest); }
+  Clock::duration waited() const override { return connection_->waited(); }
+  void checked_barrier(Fingerprint fingerprint) override {
+    connection_->checked_barrier(fingerprint);
+  }
 
-  void all_reduce(Digest digest, const at::Tensor& in, const at::Tensor& out,
+  void all_reduce(Fingerprint fingerprint, const at::Tensor& in, const at::Tensor& out,
                   ReduceOp op) override {
-    compare(digest);
+    compare(fingerprint);
     if (in.numel() == 0) return;
     if (static_cast<int64_t>(in.nbytes()) * size_ <= kGatherLimit && !backend_is_quick(in, op)) {
       const at::Tensor rows = at::empty({size_, in.numel()}, in.options());
@@ -102,9 +108,8 @@ class C10dTransport final : public Transport {
       reduce_rows(rows, out, op);
     } else if (backend_sums(in, op)) {
       if (!out.is_same(in)) out.copy_(in);
-      link_->run([tensors = std::vector{out.detach().view(-1)}](c10d::Backend& backend) mutable {
-        return backend.allreduce(tensors);
-      });
+      connection_->run([tensors = std::vector{out.detach().view(-1)}](
+                           c10d::Backend& backend) mutable { return backend.allreduce(tensors); });
       if (op == ReduceOp::Mean) out.div_(size_);
     } else {
       std::vector<int64_t> sizes(size_, in.numel() / size_);
@@ -115,30 +120,31 @@ class C10dTransport final : public Transport {
     }
   }
 
-  void reduce_scatter(Digest digest, const at::Tensor& in, Cut cut, const at::Tensor& out,
-                      ReduceOp op) override {
-    compare(digest);
+  void reduce_scatter(Fingerprint fingerprint, const at::Tensor& in, SplitSizes split,
+                      const at::Tensor& out, ReduceOp op) override {
+    compare(fingerprint);
     if (in.numel() == 0) return;
-    at::Tensor packed = pack(in.detach(), cut);
-    if (backend_is_quick(in, op) && is_even(cut)) {
-      link_->run([packed, flat = out.detach().view(-1)](c10d::Backend& backend) mutable {
+    at::Tensor packed = pack(in.detach(), split);
+    if (backend_is_quick(in, op) && is_even(split)) {
+      connection_->run([packed, flat = out.detach().view(-1)](c10d::Backend& backend) mutable {
         return backend._reduce_scatter_base(flat, packed);
       });
       if (op == ReduceOp::Mean) out.div_(size_);
       return;
     }
     const at::Tensor rows = at::empty({size_, out.numel()}, in.options());
-    swap_bytes(packed, part_bytes(in, cut), rows,
+    swap_bytes(packed, part_bytes(in, split), rows,
                std::vector(size_, static_cast<int64_t>(out.nbytes())));
     reduce_rows(rows, out, op);
   }
 
-  void all_gather(Digest digest, const at::Tensor& in, const at::Tensor& out, Cut cut) override {
-    compare(digest);
+  void all_gather(Fingerprint fingerprint, const at::Tensor& in, const at::Tensor& out,
+                  SplitSizes split) override {
+    compare(fingerprint);
     if (out.numel() == 0) return;
-    if (is_even(cut) && parts_are_flat(out, cut)) return gather_equal(in, out);
-    const int64_t pitch =
-        out.numel() / out.size(cut.dim) * *std::max_element(cut.sizes.begin(), cut.sizes.end());
+    if (is_even(split) && parts_are_flat(out, split)) return gather_equal(in, out);
+    const int64_t pitch = out.numel() / out.size(split.dim) *
+                          *std::max_element(split.sizes.begin(), split.sizes.end());
     at::Tensor padded = in;
     if (in.numel() < pitch) {
       padded = at::empty({pitch}, in.options());
@@ -147,22 +153,22 @@ class C10dTransport final : public Transport {
     }
     const at::Tensor flat = at::empty({size_ * pitch}, in.options());
     gather_equal(padded, flat);
-    unpack(flat, pitch, out, cut);
+    unpack(flat, pitch, out, split);
   }
 
-  void all_to_all(Digest digest, const at::Tensor& in, Cut in_cut, const at::Tensor& out,
-                  Cut out_cut) override {
-    compare(digest);
-    const bool direct = parts_are_flat(out, out_cut);
+  void all_to_all(Fingerprint fingerprint, const at::Tensor& in, SplitSizes in_split,
+                  const at::Tensor& out, SplitSizes out_split) override {
+    compare(fingerprint);
+    const bool direct = parts_are_flat(out, out_split);
     const at::Tensor flat = direct ? out : at::empty({out.numel()}, out.options());
-    swap_bytes(pack(in, in_cut), part_bytes(in, in_cut), flat, part_bytes(out, out_cut));
-    if (!direct) unpack(flat, 0, out, out_cut);
+    swap_bytes(pack(in, in_split), part_bytes(in, in_split), flat, part_bytes(out, out_split));
+    if (!direct) unpack(flat, 0, out, out_split);
   }
 
-  void broadcast(Digest digest, const at::Tensor& x, int root) override {
-    compare(digest);
+  void broadcast(Fingerprint fingerprint, const at::Tensor& x, int root) override {
+    compare(fingerprint);
     if (x.numel() == 0) return;
-    link_->run([tensors = std::vector{as_bytes(x)}, root](c10d::Backend& backend) mutable {
+    connection_->run([tensors = std::vector{as_bytes(x)}, root](c10d::Backend& backend) mutable {
       c10d::BroadcastOptions options;
       options.rootRank = root;
       return backend.broadcast(tensors, options);
@@ -170,8 +176,8 @@ class C10dTransport final : public Transport {
   }
 
  private:
-  void compare(Digest digest) {
-    if (digest != kUnchecked) link_->meet(digest);
+  void compare(Fingerprint fingerprint) {
+    if (fingerprint != kUnchecked) connection_->checked_barrier(fingerprint);
   }
 
   bool backend_sums(const at::Tensor& x, ReduceOp op) const {
@@ -183,24 +189,24 @@ class C10dTransport final : public Transport {
 
   /// Whether the backend's own sum is the best choice at every size.
   bool backend_is_quick(const at::Tensor& x, ReduceOp op) const {
-    return link_->has_reduce_scatter() && backend_sums(x, op);
+    return connection_->has_reduce_scatter() && backend_sums(x, op);
   }
 
   void gather_equal(const at::Tensor& in, const at::Tensor& out) {
-    link_->run([in = as_bytes(in), out = as_bytes(out)](c10d::Backend& backend) mutable {
+    connection_->run([in = as_bytes(in), out = as_bytes(out)](c10d::Backend& backend) mutable {
       return backend._allgather_base(out, in);
     });
   }
 
   void swap_bytes(const at::Tensor& in, std::vector<int64_t> sent, const at::Tensor& out,
                   std::vector<int64_t> received) {
-    link_->run([in = as_bytes(in), out = as_bytes(out), sent = std::move(sent),
-                received = std::move(received)](c10d::Backend& backend) mutable {
+    connection_->run([in = as_bytes(in), out = as_bytes(out), sent = std::move(sent),
+                      received = std::move(received)](c10d::Backend& backend) mutable {
       return backend.alltoall_base(out, in, received, sent);
     });
   }
 
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<C10dConnection> connection_;
   int rank_;
   int size_;
   bool reduce_in_float32_;
@@ -208,9 +214,9 @@ class C10dTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_c10d_transport(std::unique_ptr<Link> link, int rank, int size,
-                                               bool reduce_in_float32) {
-  return std::make_unique<C10dTransport>(std::move(link), rank, size, reduce_in_float32);
+std::unique_ptr<Transport> make_c10d_transport(std::unique_ptr<C10dConnection> connection, int rank,
+                                               int size, bool reduce_in_float32) {
+  return std::make_unique<C10dTransport>(std::move(connection), rank, size, reduce_in_float32);
 }
 
 }  // namespace shardwise::detail

@@ -15,12 +15,12 @@ namespace {
 ///
 /// Gloo's socket thread spins on a lock that the sending thread holds. If it has just displaced
 /// that thread, it spins until the next scheduler tick: milliseconds for each message.
-class PoliteThreads {
+class BatchScheduling {
  public:
-  PoliteThreads() : changed_(sched_getscheduler(0) == SCHED_OTHER && use(SCHED_BATCH)) {}
-  PoliteThreads(const PoliteThreads&) = delete;
-  PoliteThreads& operator=(const PoliteThreads&) = delete;
-  ~PoliteThreads() {
+  BatchScheduling() : changed_(sched_getscheduler(0) == SCHED_OTHER && use(SCHED_BATCH)) {}
+  BatchScheduling(const BatchScheduling&) = delete;
+  BatchScheduling& operator=(const BatchScheduling&) = delete;
+  ~BatchScheduling() {
     if (changed_) use(SCHED_OTHER);
   }
 
@@ -37,7 +37,7 @@ using Gloo = c10d::ProcessGroupGloo;
 /// Making the device starts the socket thread.
 c10::intrusive_ptr<Gloo::Options> options_with_device(const std::string& address,
                                                       std::chrono::milliseconds timeout) {
-  const PoliteThreads polite;
+  const BatchScheduling batch_scheduling;
   const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");
   if (interfaces != nullptr && *interfaces != '\0') return Gloo::Options::create_default(timeout);
   auto options = Gloo::Options::create(timeout);

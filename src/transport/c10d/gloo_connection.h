@@ -8,6 +8,6 @@
 namespace shardwise::detail {
 
 /// Gloo for CPU tensors. It opens no socket until its first use.
-std::unique_ptr<Link> make_gloo_link(const Members& members);
+std::unique_ptr<C10dConnection> make_gloo_connection(const Members& members);
 
 }  // namespace shardwise::detail

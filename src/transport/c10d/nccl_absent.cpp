@@ -9,11 +9,12 @@ bool nccl_is_built() { return false; }
 
 std::string gpu_identity(c10::Device) { return {}; }
 
-std::shared_ptr<NcclHub> make_nccl_hub(const Members&, c10::Device, bool) {
+std::shared_ptr<NcclCommunicators> make_nccl_communicators(const Members&, c10::Device, bool) {
   throw ConfigError("this build of Shardwise has no NCCL");
 }
 
-std::unique_ptr<Link> make_nccl_link(const std::shared_ptr<NcclHub>&, const Members&, Transport&) {
+std::unique_ptr<C10dConnection> make_nccl_connection(const std::shared_ptr<NcclCommunicators>&,
+                                                     const Members&, Transport&) {
   throw ConfigError("this build of Shardwise has no NCCL");
 }
 

@@ -17,8 +17,8 @@
 namespace shardwise::detail {
 
 /// One group's communicator. Errands hold it, so it outlives an abandoned one.
-struct Communicator {
-  explicit Communicator(std::vector<int> ranks) : ranks(std::move(ranks)) {}
+struct NcclCommunicator {
+  explicit NcclCommunicator(std::vector<int> ranks) : ranks(std::move(ranks)) {}
 
   const std::vector<int> ranks;
   c10::intrusive_ptr<c10d::ProcessGroupNCCL> backend;
@@ -26,7 +26,7 @@ struct Communicator {
   std::mutex mutex;  // for what follows
   bool launching = false;
   c10::intrusive_ptr<c10d::Work> last_work;
-  std::optional<Watch> watch;  // since the last launch
+  std::optional<Watchdog> watchdog;  // since the last launch
 
   bool is_idle() {
     const std::lock_guard lock(mutex);
@@ -36,11 +36,11 @@ struct Communicator {
   /// Throws if the work in flight cannot finish.
   void check() {
     if (backend->getError() != c10d::ErrorType::SUCCESS) {
-      throw Stall("NCCL failed or timed out; NCCL_DEBUG=WARN shows why");
+      throw PeerFailure("NCCL failed or timed out; NCCL_DEBUG=WARN shows why");
     }
     if (is_idle()) return;
     const std::lock_guard lock(mutex);
-    watch->check(ranks);
+    watchdog->check(ranks);
   }
 };
 
@@ -54,8 +54,8 @@ void prepare_environment(const Members& world, bool share_gpus) {
   setenv("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", 0);
   setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", 0);
   setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0", 0);  // or it sleeps a minute after a failure
-  const auto& board = world.job->board;
-  const bool one_host = board && board->share_loopback(world.ranks);
+  const auto& registry = world.job->registry;
+  const bool one_host = registry && registry->share_loopback(world.ranks);
   if (one_host) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
   if (!share_gpus) return;
   // NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
@@ -66,40 +66,40 @@ void prepare_environment(const Members& world, bool share_gpus) {
 
 }  // namespace
 
-class NcclHub {
+class NcclCommunicators {
  public:
-  NcclHub(std::shared_ptr<Job> job, c10::Device device)
-      : job_(std::move(job)), device_(device), monitor_(&NcclHub::monitor, this) {}
-  NcclHub(const NcclHub&) = delete;
-  NcclHub& operator=(const NcclHub&) = delete;
+  NcclCommunicators(std::shared_ptr<Job> job, c10::Device device)
+      : job_(std::move(job)), device_(device), monitor_(&NcclCommunicators::monitor, this) {}
+  NcclCommunicators(const NcclCommunicators&) = delete;
+  NcclCommunicators& operator=(const NcclCommunicators&) = delete;
 
   /// Every rank shuts its communicators down in the order of their keys, whatever the order in
   /// which its groups went.
-  ~NcclHub() {
-    if (std::uncaught_exceptions() > 0) job_->health->fail(threw_exception(job_->rank));
+  ~NcclCommunicators() {
+    if (std::uncaught_exceptions() > 0) job_->detector->fail(threw_exception(job_->rank));
     {
       const std::lock_guard lock(mutex_);
       closing_ = true;
     }
     closed_.notify_all();
     monitor_.join();
-    while (!communicators_.empty() && !job_->health->failed()) {
+    while (!communicators_.empty() && !job_->detector->failed()) {
       // Taken out first: one that is stuck in its shutdown holds a lock that aborting needs.
       const auto entry = communicators_.extract(communicators_.begin());
       try {
-        attend({}, [communicator = entry.mapped()] { communicator->backend->shutdown(); });
-      } catch (const Stall& stall) {
-        job_->health->fail(concat("shutting down ", entry.key(), ": ", stall.what()));
+        run_blocking({}, [communicator = entry.mapped()] { communicator->backend->shutdown(); });
+      } catch (const PeerFailure& failure) {
+        job_->detector->fail(concat("shutting down ", entry.key(), ": ", failure.what()));
       }
     }
     abort_all();
   }
 
-  std::shared_ptr<Communicator> connect(const Members& members) {
-    auto communicator = std::make_shared<Communicator>(members.ranks);
-    attend(members.ranks, [communicator, store = job_->store, key = members.key,
-                           rank = members.rank, size = members.size(), device = device_,
-                           timeout = Deadline(job_->health->timeout_seconds()).left()] {
+  std::shared_ptr<NcclCommunicator> connect(const Members& members) {
+    auto communicator = std::make_shared<NcclCommunicator>(members.ranks);
+    run_blocking(members.ranks, [communicator, store = job_->store, key = members.key,
+                                 rank = members.rank, size = members.size(), device = device_,
+                                 timeout = Deadline(job_->detector->timeout_seconds()).left()] {
       auto options = c10d::ProcessGroupNCCL::Options::create();
       options->timeout = timeout;
       options->group_name = key;
@@ -115,21 +115,21 @@ class NcclHub {
   }
 
  private:
-  void attend(std::span<const int> awaited, const std::function<void()>& errand) const {
-    const Health& health = *job_->health;
-    Watch watch(health);
+  void run_blocking(std::span<const int> awaited, const std::function<void()>& task) const {
+    const FailureDetector& detector = *job_->detector;
+    Watchdog watchdog(detector);
     try {
-      Courier().run(
-          [errand, device = device_] {
+      BlockingWorker().run(
+          [task, device = device_] {
             const c10::cuda::CUDAGuard guard(device);
-            errand();
+            task();
           },
           [&] {
-            watch.check(awaited);
-            if (watch.deadline().passed()) throw health.timeout({});
+            watchdog.check(awaited);
+            if (watchdog.deadline().passed()) throw detector.timeout({});
           });
     } catch (const std::exception& error) {
-      throw Stall("NCCL: " + first_line(error));
+      throw PeerFailure("NCCL: " + first_line(error));
     }
   }
 
@@ -150,7 +150,7 @@ class NcclHub {
       }
     } catch (const std::exception& error) {
       const std::string cause = concat("NCCL (rank ", job_->rank, "): ", first_line(error));
-      job_->health->fail(cause);
+      job_->detector->fail(cause);
       // There may be no later call to throw from.
       TORCH_WARN(cause, ". The results of the latest collectives are not valid.");
       abort_all();
@@ -177,39 +177,39 @@ class NcclHub {
   std::mutex mutex_;
   std::condition_variable closed_;
   bool closing_ = false;
-  std::map<std::string, std::shared_ptr<Communicator>> communicators_;
+  std::map<std::string, std::shared_ptr<NcclCommunicator>> communicators_;
   std::thread monitor_;
 };
 
 namespace {
 
-class NcclLink final : public Link {
+class NcclConnection final : public C10dConnection {
  public:
-  NcclLink(std::shared_ptr<NcclHub> hub, Members members, Transport& host)
-      : hub_(std::move(hub)), members_(std::move(members)), host_(host) {}
+  NcclConnection(std::shared_ptr<NcclCommunicators> communicators, Members members, Transport& host)
+      : communicators_(std::move(communicators)), members_(std::move(members)), host_(host) {}
 
   std::string name() const override { return "nccl"; }
   bool has_reduce_scatter() const override { return true; }
 
-  void meet(Digest digest) override { host_.meet(digest); }
+  void checked_barrier(Fingerprint fingerprint) override { host_.checked_barrier(fingerprint); }
 
   void run(Start start) override {
     if (!communicator_) {
-      host_.meet(kUnchecked);  // the roll call, which names absentees as NCCL would not
-      communicator_ = hub_->connect(members_);
+      host_.checked_barrier(kUnchecked);  // the roll call, which names absentees as NCCL would not
+      communicator_ = communicators_->connect(members_);
     }
-    const Health& health = *members_.job->health;
+    const FailureDetector& detector = *members_.job->detector;
     std::unique_lock lock(communicator_->mutex);
     communicator_->launching = true;
-    communicator_->watch.emplace(health);
+    communicator_->watchdog.emplace(detector);
     lock.unlock();
     c10::intrusive_ptr<c10d::Work> work;
     try {
       work = start(*communicator_->backend);
       if (work) work->wait();  // it is the current stream that waits, not the host
     } catch (const std::exception& error) {
-      health.check();
-      throw Stall("NCCL: " + first_line(error));
+      detector.check();
+      throw PeerFailure("NCCL: " + first_line(error));
     }
     lock.lock();
     communicator_->launching = false;
@@ -217,10 +217,10 @@ class NcclLink final : public Link {
   }
 
  private:
-  std::shared_ptr<NcclHub> hub_;
+  std::shared_ptr<NcclCommunicators> communicators_;
   Members members_;
   Transport& host_;
-  std::shared_ptr<Communicator> communicator_;
+  std::shared_ptr<NcclCommunicator> communicator_;
 };
 
 }  // namespace
@@ -232,14 +232,16 @@ std::string gpu_identity(c10::Device device) {
   return join(std::vector<int>(std::begin(uuid.bytes), std::end(uuid.bytes)), ".");
 }
 
-std::shared_ptr<NcclHub> make_nccl_hub(const Members& world, c10::Device device, bool share_gpus) {
+std::shared_ptr<NcclCommunicators> make_nccl_communicators(const Members& world, c10::Device device,
+                                                           bool share_gpus) {
   prepare_environment(world, share_gpus);
-  return std::make_shared<NcclHub>(world.job, device);
+  return std::make_shared<NcclCommunicators>(world.job, device);
 }
 
-std::unique_ptr<Link> make_nccl_link(const std::shared_ptr<NcclHub>& hub, const Members& members,
-                                     Transport& host) {
-  return std::make_unique<NcclLink>(hub, members, host);
+std::unique_ptr<C10dConnection> make_nccl_connection(
+    const std::shared_ptr<NcclCommunicators>& communicators, const Members& members,
+    Transport& host) {
+  return std::make_unique<NcclConnection>(communicators, members, host);
 }
 
 }  // namespace shardwise::detail

@@ -18,11 +18,13 @@ bool nccl_is_built();
 std::string gpu_identity(c10::Device device);
 
 /// One rank's NCCL communicators for one job, which are watched and shut down together.
-class NcclHub;
-std::shared_ptr<NcclHub> make_nccl_hub(const Members& world, c10::Device device, bool share_gpus);
+class NcclCommunicators;
+std::shared_ptr<NcclCommunicators> make_nccl_communicators(const Members& world, c10::Device device,
+                                                           bool share_gpus);
 
 /// NCCL for CUDA tensors. It connects on first use. Calls are compared over `host`.
-std::unique_ptr<Link> make_nccl_link(const std::shared_ptr<NcclHub>& hub, const Members& members,
-                                     Transport& host);
+std::unique_ptr<C10dConnection> make_nccl_connection(
+    const std::shared_ptr<NcclCommunicators>& communicators, const Members& members,
+    Transport& host);
 
 }  // namespace shardwise::detail

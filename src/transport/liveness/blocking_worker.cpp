@@ -9,10 +9,10 @@
 
 namespace shardwise::detail {
 
-struct Courier::State {
+struct BlockingWorker::State {
   std::mutex mutex;
   std::condition_variable changed;
-  std::function<void()> errand;
+  std::function<void()> task;
   std::exception_ptr error;
   bool busy = false;
   bool closed = false;
@@ -24,7 +24,7 @@ struct Courier::State {
       if (closed) return;
       lock.unlock();
       try {
-        errand();
+        task();
       } catch (...) {
         error = std::current_exception();
       }
@@ -35,12 +35,13 @@ struct Courier::State {
   }
 };
 
-Courier::Courier() : state_(std::make_shared<State>()), thread_(&State::serve, state_) {}
+BlockingWorker::BlockingWorker()
+    : state_(std::make_shared<State>()), thread_(&State::serve, state_) {}
 
-Courier::~Courier() {
+BlockingWorker::~BlockingWorker() {
   // After an abandoned errand the thread is left waiting for good, holding what the errand holds.
   // Freeing that could block, or run while the process exits.
-  if (state_->errand) {
+  if (state_->task) {
     thread_.detach();
     return;
   }
@@ -52,9 +53,9 @@ Courier::~Courier() {
   thread_.join();
 }
 
-void Courier::run(std::function<void()> errand, const std::function<void()>& poll) {
+void BlockingWorker::run(std::function<void()> task, const std::function<void()>& poll) {
   std::unique_lock lock(state_->mutex);
-  state_->errand = std::move(errand);
+  state_->task = std::move(task);
   state_->busy = true;
   state_->changed.notify_all();
   while (!state_->changed.wait_for(lock, kPollInterval, [&] { return !state_->busy; })) {
@@ -62,7 +63,7 @@ void Courier::run(std::function<void()> errand, const std::function<void()>& pol
     poll();
     lock.lock();
   }
-  state_->errand = nullptr;
+  state_->task = nullptr;
   if (state_->error) std::rethrow_exception(std::exchange(state_->error, nullptr));
 }
 

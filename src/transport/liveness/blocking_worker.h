@@ -8,18 +8,18 @@ namespace shardwise::detail {
 
 /// A thread for calls into c10d that block and cannot be interrupted. The caller waits for them
 /// in a way that can be: it may give up, and leave the thread behind.
-class Courier {
+class BlockingWorker {
  public:
-  Courier();
-  Courier(const Courier&) = delete;
-  Courier& operator=(const Courier&) = delete;
+  BlockingWorker();
+  BlockingWorker(const BlockingWorker&) = delete;
+  BlockingWorker& operator=(const BlockingWorker&) = delete;
   /// Never waits for an errand that was given up.
-  ~Courier();
+  ~BlockingWorker();
 
-  /// Runs `errand` and rethrows what it throws, calling `poll` after each `kPollInterval`. If
+  /// Runs `task` and rethrows what it throws, calling `poll` after each `kPollInterval`. If
   /// `poll` throws, the errand is abandoned and the courier is spent. So an errand must own all
   /// that it uses, and that is then never freed.
-  void run(std::function<void()> errand, const std::function<void()>& poll);
+  void run(std::function<void()> task, const std::function<void()>& poll);
 
  private:
   struct State;

@@ -61,10 +61,10 @@ struct CallLog::Page {
   std::array<Entry, 16> entries;
 };
 
-CallLog::CallLog(std::shared_ptr<Board> board, int rank)
-    : board_(std::move(board)),
+CallLog::CallLog(std::shared_ptr<HostRegistry> registry, int rank)
+    : registry_(std::move(registry)),
       rank_(rank),
-      shared_(board_ ? board_->open_own_page() : Mapping()),
+      shared_(registry_ ? registry_->open_own_page() : Mapping()),
       unshared_(shared_ ? nullptr : std::make_unique<Page>()),
       page_(shared_ ? reinterpret_cast<Page*>(shared_.get()) : unshared_.get()) {
   static_assert(sizeof(Page) <= 4096, "it must fit the smallest page");
@@ -92,11 +92,13 @@ void CallLog::end(uint64_t ticket, bool failed) {
   entry.progress.store(failed ? Progress::Failed : Progress::Done, std::memory_order_relaxed);
 }
 
-std::vector<int> CallLog::readable() const { return board_ ? board_->ranks() : std::vector{rank_}; }
+std::vector<int> CallLog::readable() const {
+  return registry_ ? registry_->ranks() : std::vector{rank_};
+}
 
 std::string CallLog::read(int rank) const {
   if (rank == rank_) return page_->describe();
-  const Mapping theirs = board_ ? board_->page_of(rank) : Mapping();
+  const Mapping theirs = registry_ ? registry_->page_of(rank) : Mapping();
   return theirs ? reinterpret_cast<const Page*>(theirs.get())->describe() : "";
 }
 

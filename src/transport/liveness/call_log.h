@@ -15,7 +15,7 @@ namespace shardwise::detail {
 class CallLog {
  public:
   /// Without a board, or without room there, only this rank can read its log.
-  CallLog(std::shared_ptr<Board> board, int rank);
+  CallLog(std::shared_ptr<HostRegistry> registry, int rank);
   CallLog(const CallLog&) = delete;
   CallLog& operator=(const CallLog&) = delete;
   ~CallLog();
@@ -34,7 +34,7 @@ class CallLog {
  private:
   struct Page;
 
-  std::shared_ptr<Board> board_;
+  std::shared_ptr<HostRegistry> registry_;
   int rank_;
   Mapping shared_;
   std::unique_ptr<Page> unshared_;

@@ -10,28 +10,28 @@ std::string threw_exception(int rank) {
 
 std::string failed_first(const std::string& cause) { return "the job failed first at: " + cause; }
 
-void Health::fail(const std::string& cause) {
+void FailureDetector::fail(const std::string& cause) {
   const std::lock_guard lock(mutex_);
   if (failed()) return;
   cause_ = cause;
   failed_->store(true, std::memory_order_release);
-  if (board_) board_->post_failure(cause);
-  if (herald_) herald_(cause);
+  if (registry_) registry_->post_failure(cause);
+  if (on_failure_) on_failure_(cause);
 }
 
-std::optional<std::string> Health::trouble(std::span<const int> awaited) const {
-  if (!board_) return std::nullopt;
-  std::optional<std::string> departure;
+std::optional<std::string> FailureDetector::find_failure(std::span<const int> awaited) const {
+  if (!registry_) return std::nullopt;
+  std::optional<std::string> exit_reason;
   for (const int rank : awaited) {
-    departure = board_->departure(rank);
-    if (departure) break;
+    exit_reason = registry_->exit_reason(rank);
+    if (exit_reason) break;
   }
   // Read last and preferred: a rank that left over a failure posted that first.
-  if (const auto failure = board_->failure()) return failed_first(*failure);
-  return departure;
+  if (const auto failure = registry_->failure()) return failed_first(*failure);
+  return exit_reason;
 }
 
-Timeout Health::timeout(std::span<const int> absent) const {
+Timeout FailureDetector::timeout(std::span<const int> absent) const {
   return {concat("timed out after ", timeout_seconds_, " s waiting for ",
                  absent.empty() ? "the other ranks" : name_ranks(absent),
                  "; every rank of a group must make the same calls (raise `timeout_seconds` if a "
@@ -39,11 +39,11 @@ Timeout Health::timeout(std::span<const int> absent) const {
           {absent.begin(), absent.end()}};
 }
 
-void Watch::check(std::span<const int> awaited) {
-  health_.check();
-  const auto trouble = health_.trouble(awaited);
-  if (trouble && troubled_) throw Stall(*trouble);
-  troubled_ = trouble.has_value();
+void Watchdog::check(std::span<const int> awaited) {
+  detector_.check();
+  const auto find_failure = detector_.find_failure(awaited);
+  if (find_failure && saw_failure_) throw PeerFailure(*find_failure);
+  saw_failure_ = find_failure.has_value();
 }
 
 }  // namespace shardwise::detail

@@ -11,8 +11,8 @@
 namespace shardwise::detail {
 namespace {
 
-enum class Presence : uint32_t { Absent, Running, Left };
-enum class Notice : uint32_t { None, Writing, Posted };
+enum class RankState : uint32_t { Absent, Running, Left };
+enum class FailureState : uint32_t { None, Writing, Posted };
 
 uint64_t network_namespace() {
   struct stat status{};
@@ -22,14 +22,14 @@ uint64_t network_namespace() {
 }  // namespace
 
 // New pages are zero, which is the starting value of every member.
-struct alignas(64) Board::Head {
+struct alignas(64) HostRegistry::Header {
   std::atomic<uint64_t> allocated;
-  std::atomic<Notice> notice;
+  std::atomic<FailureState> failure_state;
   std::array<char, 6000> cause;
 };
 
-struct Board::Row {
-  std::atomic<Presence> presence;
+struct HostRegistry::Row {
+  std::atomic<RankState> state;
   uint64_t network;
   std::atomic<uint64_t> page;  // its offset, or 0
 };
@@ -38,69 +38,73 @@ std::string left_early(int rank) {
   return concat("rank ", rank, " left early; every rank of a group must make the same calls");
 }
 
-size_t Board::bytes_for(int world_size) {
-  return whole_pages(sizeof(Head) + sizeof(Row) * world_size);
+size_t HostRegistry::bytes_for(int world_size) {
+  return whole_pages(sizeof(Header) + sizeof(Row) * world_size);
 }
 
-Board::Head& Board::head() const { return *reinterpret_cast<Head*>(mapping_.get()); }
-
-Board::Row& Board::row(int rank) const {
-  return reinterpret_cast<Row*>(mapping_.get() + sizeof(Head))[rank];
+HostRegistry::Header& HostRegistry::header() const {
+  return *reinterpret_cast<Header*>(mapping_.get());
 }
 
-std::shared_ptr<Board> Board::attach(const std::string& name, int rank, int world_size) {
+HostRegistry::Row& HostRegistry::row(int rank) const {
+  return reinterpret_cast<Row*>(mapping_.get() + sizeof(Header))[rank];
+}
+
+std::shared_ptr<HostRegistry> HostRegistry::attach(const std::string& name, int rank,
+                                                   int world_size) {
   auto segment = Segment::attach(name, rank);
   if (!segment || !segment->reserve(0, bytes_for(world_size))) return nullptr;
   Mapping mapping = segment->map(0, bytes_for(world_size));
   if (!mapping) return nullptr;
-  return std::make_shared<Board>(std::move(segment), std::move(mapping), rank, world_size);
+  return std::make_shared<HostRegistry>(std::move(segment), std::move(mapping), rank, world_size);
 }
 
-Board::Board(std::unique_ptr<Segment> segment, Mapping mapping, int rank, int world_size)
+HostRegistry::HostRegistry(std::unique_ptr<Segment> segment, Mapping mapping, int rank,
+                           int world_size)
     : segment_(std::move(segment)),
       mapping_(std::move(mapping)),
       rank_(rank),
       world_size_(world_size) {
   row(rank_).network = network_namespace();
-  row(rank_).presence = Presence::Running;
+  row(rank_).state = RankState::Running;
 }
 
-Board::~Board() { row(rank_).presence = Presence::Left; }
+HostRegistry::~HostRegistry() { row(rank_).state = RankState::Left; }
 
-bool Board::has(int rank) const { return row(rank).presence != Presence::Absent; }
+bool HostRegistry::has(int rank) const { return row(rank).state != RankState::Absent; }
 
-bool Board::has_all(std::span<const int> ranks) const {
+bool HostRegistry::has_all(std::span<const int> ranks) const {
   return std::all_of(ranks.begin(), ranks.end(), [&](int rank) { return has(rank); });
 }
 
-bool Board::share_loopback(std::span<const int> ranks) const {
+bool HostRegistry::share_loopback(std::span<const int> ranks) const {
   return std::all_of(ranks.begin(), ranks.end(), [&](int rank) {
     return has(rank) && row(rank).network == row(rank_).network;
   });
 }
 
-std::optional<std::string> Board::departure(int rank) const {
+std::optional<std::string> HostRegistry::exit_reason(int rank) const {
   if (rank == rank_ || !has(rank)) return std::nullopt;
   // In this order: a rank that leaves says so before its lock goes.
   const bool alive = segment_->is_locked_by(rank);
-  if (row(rank).presence == Presence::Left) return left_early(rank);
+  if (row(rank).state == RankState::Left) return left_early(rank);
   if (alive) return std::nullopt;
   return concat("rank ", rank, " died or exited; its own output may say why");
 }
 
-void Board::post_failure(const std::string& cause) {
-  Notice expected = Notice::None;
-  if (!head().notice.compare_exchange_strong(expected, Notice::Writing)) return;
-  cause.copy(head().cause.data(), head().cause.size() - 1);
-  head().notice = Notice::Posted;
+void HostRegistry::post_failure(const std::string& cause) {
+  FailureState expected = FailureState::None;
+  if (!header().failure_state.compare_exchange_strong(expected, FailureState::Writing)) return;
+  cause.copy(header().cause.data(), header().cause.size() - 1);
+  header().failure_state = FailureState::Posted;
 }
 
-std::optional<std::string> Board::failure() const {
-  if (head().notice != Notice::Posted) return std::nullopt;
-  return head().cause.data();
+std::optional<std::string> HostRegistry::failure() const {
+  if (header().failure_state != FailureState::Posted) return std::nullopt;
+  return header().cause.data();
 }
 
-std::vector<int> Board::ranks() const {
+std::vector<int> HostRegistry::ranks() const {
   std::vector<int> present;
   for (int rank = 0; rank < world_size_; ++rank) {
     if (has(rank)) present.push_back(rank);
@@ -108,18 +112,18 @@ std::vector<int> Board::ranks() const {
   return present;
 }
 
-Mapping Board::open_own_page() {
+Mapping HostRegistry::open_own_page() {
   row(rank_).page = allocate(whole_pages(1)).value_or(0);
   return page_of(rank_);
 }
 
-Mapping Board::page_of(int rank) const {
+Mapping HostRegistry::page_of(int rank) const {
   const uint64_t offset = row(rank).page;
   return offset == 0 ? Mapping() : segment_->map(offset, whole_pages(1));
 }
 
-std::optional<size_t> Board::allocate(size_t bytes) {
-  const size_t offset = bytes_for(world_size_) + head().allocated.fetch_add(bytes);
+std::optional<size_t> HostRegistry::allocate(size_t bytes) {
+  const size_t offset = bytes_for(world_size_) + header().allocated.fetch_add(bytes);
   if (!segment_->reserve(offset, bytes)) return std::nullopt;
   return offset;
 }

@@ -15,15 +15,15 @@ std::string left_early(int rank);
 
 /// The head of a host's segment, where ranks see who shares the host, who has gone, and the first
 /// failure. Groups' buffers are cut from the rest of the segment. All ranks here are world ranks.
-class Board {
+class HostRegistry {
  public:
   /// Signs this rank in. Null if /dev/shm is missing or full.
-  static std::shared_ptr<Board> attach(const std::string& name, int rank, int world_size);
+  static std::shared_ptr<HostRegistry> attach(const std::string& name, int rank, int world_size);
 
-  Board(std::unique_ptr<Segment> segment, Mapping mapping, int rank, int world_size);
-  Board(const Board&) = delete;
-  Board& operator=(const Board&) = delete;
-  ~Board();
+  HostRegistry(std::unique_ptr<Segment> segment, Mapping mapping, int rank, int world_size);
+  HostRegistry(const HostRegistry&) = delete;
+  HostRegistry& operator=(const HostRegistry&) = delete;
+  ~HostRegistry();
 
   Segment& segment() const { return *segment_; }
 
@@ -33,7 +33,7 @@ class Board {
   /// Whether all of `ranks` can also reach each other on the loopback address.
   bool share_loopback(std::span<const int> ranks) const;
   /// How a rank of this host went, such as "rank 2 died", if it has.
-  std::optional<std::string> departure(int rank) const;
+  std::optional<std::string> exit_reason(int rank) const;
 
   /// Only the first failure is kept.
   void post_failure(const std::string& cause);
@@ -50,10 +50,10 @@ class Board {
   std::optional<size_t> allocate(size_t bytes);
 
  private:
-  struct Head;
+  struct Header;
   struct Row;
   static size_t bytes_for(int world_size);
-  Head& head() const;
+  Header& header() const;
   Row& row(int rank) const;
 
   std::unique_ptr<Segment> segment_;

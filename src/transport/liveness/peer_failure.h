@@ -9,21 +9,21 @@
 namespace shardwise::detail {
 
 /// A hash of all that ranks must agree on in a call.
-using Digest = uint64_t;
-constexpr Digest kUnchecked = 0;
+using Fingerprint = uint64_t;
+constexpr Fingerprint kUnchecked = 0;
 
 /// The ranks' digests differ. All ranks throw it, before any output is written, and stay in step.
-struct Disagreement : std::exception {};
+struct CallMismatch : std::exception {};
 
 /// A wait cannot end. The text says why; the ranks are out of step for good.
-struct Stall : std::runtime_error {
+struct PeerFailure : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
 /// A wait ran out of time.
-struct Timeout : Stall {
+struct Timeout : PeerFailure {
   Timeout(const std::string& text, std::vector<int> absent)
-      : Stall(text), absent(std::move(absent)) {}
+      : PeerFailure(text), absent(std::move(absent)) {}
 
   std::vector<int> absent;  // world ranks, as far as they are known
 };

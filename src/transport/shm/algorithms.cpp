@@ -31,92 +31,95 @@ void in_rounds(const size_t& total, size_t step, Round round) {
 }  // namespace
 
 size_t ShmAlgorithms::share() const {
-  return boxes_.capacity() / boxes_.size() / Mailboxes::kAlignment * Mailboxes::kAlignment;
+  return buffers_.capacity() / buffers_.size() / ShmBuffers::kAlignment * ShmBuffers::kAlignment;
 }
 
 // By distance, not by rank, so that the slot which a rank read is one that it will write.
 size_t ShmAlgorithms::slot(int from, int to) const {
-  return (to - from + boxes_.size()) % boxes_.size();
+  return (to - from + buffers_.size()) % buffers_.size();
 }
 
 void ShmAlgorithms::combine(Kernel kernel, size_t pitch, size_t offset, const std::byte* own,
                             size_t bytes, std::byte* out) {
-  for (int rank = 0; rank < boxes_.size(); ++rank) {
-    sources_[rank] = boxes_.inbox(rank) + slot(rank, boxes_.rank()) * pitch + offset;
+  for (int rank = 0; rank < buffers_.size(); ++rank) {
+    sources_[rank] = buffers_.receive_buffer(rank) + slot(rank, buffers_.rank()) * pitch + offset;
   }
-  sources_[boxes_.rank()] = own;
-  kernel(out, sources_.data(), boxes_.size(), bytes);
+  sources_[buffers_.rank()] = own;
+  kernel(out, sources_.data(), buffers_.size(), bytes);
 }
 
-void ShmAlgorithms::all_reduce(Digest digest, Block in, std::byte* out, Kernel kernel) {
+void ShmAlgorithms::all_reduce(Fingerprint fingerprint, Block in, std::byte* out, Kernel kernel) {
   // Between two ranks, slicing moves no fewer bytes.
-  if (boxes_.size() == 2 || in.bytes() <= kWholeLimit) {
-    all_reduce_whole(digest, in, out, kernel);
+  if (buffers_.size() == 2 || in.bytes() <= kWholeLimit) {
+    all_reduce_whole(fingerprint, in, out, kernel);
   } else {
-    all_reduce_sliced(digest, in, out, kernel);
+    all_reduce_sliced(fingerprint, in, out, kernel);
   }
 }
 
 // Every rank publishes a piece, and reduces all ranks' pieces straight into its output.
-void ShmAlgorithms::all_reduce_whole(Digest digest, Block in, std::byte* out, Kernel kernel) {
-  const size_t step = boxes_.capacity();
+void ShmAlgorithms::all_reduce_whole(Fingerprint fingerprint, Block in, std::byte* out,
+                                     Kernel kernel) {
+  const size_t step = buffers_.capacity();
   in_rounds(in.bytes(), step, [&](size_t offset) {
-    writer_.write(in, offset, step, boxes_.outbox());
-    boxes_.exchange(digest);
+    writer_.write(in, offset, step, buffers_.send_buffer());
+    buffers_.exchange(fingerprint);
     combine(kernel, 0, 0, in.data + offset, in.available(offset, step), out + offset);
   });
 }
 
 // A piece is cut into one slice a rank. In one round each rank reduces its own slice, and in the
 // next it publishes the result, so a rank reads twice the piece however many ranks there are.
-void ShmAlgorithms::all_reduce_sliced(Digest digest, Block in, std::byte* out, Kernel kernel) {
-  const size_t size = boxes_.size();
-  const size_t me = boxes_.rank();
+void ShmAlgorithms::all_reduce_sliced(Fingerprint fingerprint, Block in, std::byte* out,
+                                      Kernel kernel) {
+  const size_t size = buffers_.size();
+  const size_t me = buffers_.rank();
   const size_t step = share() * size;
   const Block result = Block::flat(out, in.bytes());
   in_rounds(in.bytes(), step, [&](size_t offset) {
-    const size_t unit = size * Mailboxes::kAlignment;
-    const size_t slice = (in.available(offset, step) + unit - 1) / unit * Mailboxes::kAlignment;
+    const size_t unit = size * ShmBuffers::kAlignment;
+    const size_t slice = (in.available(offset, step) + unit - 1) / unit * ShmBuffers::kAlignment;
     for (size_t rank = 0; rank < size; ++rank) {
       if (rank != me)
-        writer_.write(in, offset + rank * slice, slice,
-                      boxes_.outbox() + slot(boxes_.rank(), static_cast<int>(rank)) * slice);
+        writer_.write(
+            in, offset + rank * slice, slice,
+            buffers_.send_buffer() + slot(buffers_.rank(), static_cast<int>(rank)) * slice);
     }
-    boxes_.exchange(digest);
+    buffers_.exchange(fingerprint);
     if (const size_t bytes = in.available(offset + me * slice, slice); bytes > 0) {
-      combine(kernel, slice, 0, in.data + offset + me * slice, bytes, boxes_.outbox());
+      combine(kernel, slice, 0, in.data + offset + me * slice, bytes, buffers_.send_buffer());
     }
-    boxes_.exchange(digest);
+    buffers_.exchange(fingerprint);
     for (size_t rank = 0; rank < size; ++rank) {
-      result.write(offset + rank * slice, slice, boxes_.inbox(static_cast<int>(rank)));
+      result.write(offset + rank * slice, slice, buffers_.receive_buffer(static_cast<int>(rank)));
     }
   });
 }
 
-void ShmAlgorithms::reduce_scatter(Digest digest, std::span<const Block> parts, std::byte* out,
-                                   Kernel kernel) {
-  const int me = boxes_.rank();
+void ShmAlgorithms::reduce_scatter(Fingerprint fingerprint, std::span<const Block> parts,
+                                   std::byte* out, Kernel kernel) {
+  const int me = buffers_.rank();
   const size_t step = share();
   const Block& mine = parts[me];
   in_rounds(longest(parts), step, [&](size_t offset) {
-    for (int rank = 0; rank < boxes_.size(); ++rank) {
+    for (int rank = 0; rank < buffers_.size(); ++rank) {
       if (rank == me && mine.has_long_runs()) continue;
-      writer_.write(parts[rank], offset, step, boxes_.outbox() + slot(me, rank) * step);
+      writer_.write(parts[rank], offset, step, buffers_.send_buffer() + slot(me, rank) * step);
     }
-    boxes_.exchange(digest);
+    buffers_.exchange(fingerprint);
     if (mine.has_long_runs()) {
       mine.for_each_run(offset, step, [&](const std::byte* run, size_t done, size_t length) {
         combine(kernel, step, done, run, length, out + offset + done);
       });
     } else if (const size_t bytes = mine.available(offset, step); bytes > 0) {
-      combine(kernel, step, 0, boxes_.inbox(me), bytes, out + offset);
+      combine(kernel, step, 0, buffers_.receive_buffer(me), bytes, out + offset);
     }
   });
 }
 
-void ShmAlgorithms::all_gather(Digest digest, Block in, std::span<const Block> parts) {
-  const int me = boxes_.rank();
-  const size_t step = boxes_.capacity();
+void ShmAlgorithms::all_gather(Fingerprint fingerprint, Block in, std::span<const Block> parts) {
+  const int me = buffers_.rank();
+  const size_t step = buffers_.capacity();
   size_t total = 0;
   for (const Block& part : parts) total += part.bytes();
   const auto fill = [&](const Block& part, size_t offset, const std::byte* from) {
@@ -127,26 +130,28 @@ void ShmAlgorithms::all_gather(Digest digest, Block in, std::span<const Block> p
     end_streaming();
   };
   in_rounds(longest(parts), step, [&](size_t offset) {
-    writer_.write(in, offset, step, boxes_.outbox());
-    boxes_.exchange(digest);
+    writer_.write(in, offset, step, buffers_.send_buffer());
+    buffers_.exchange(fingerprint);
     if (parts[me].data != in.data && offset < in.bytes()) fill(parts[me], offset, in.data + offset);
-    for (int rank = 0; rank < boxes_.size(); ++rank) {
-      if (rank != me) fill(parts[rank], offset, boxes_.inbox(rank));
+    for (int rank = 0; rank < buffers_.size(); ++rank) {
+      if (rank != me) fill(parts[rank], offset, buffers_.receive_buffer(rank));
     }
   });
 }
 
-void ShmAlgorithms::all_to_all(Digest digest, std::span<const Block> sent,
+void ShmAlgorithms::all_to_all(Fingerprint fingerprint, std::span<const Block> sent,
                                std::span<const Block> received) {
   const size_t step = share();
   size_t total = longest(sent);  // of any rank, after the first round
   in_rounds(total, step, [&](size_t offset) {
-    for (int rank = 0; rank < boxes_.size(); ++rank) {
-      writer_.write(sent[rank], offset, step, boxes_.outbox() + slot(boxes_.rank(), rank) * step);
+    for (int rank = 0; rank < buffers_.size(); ++rank) {
+      writer_.write(sent[rank], offset, step,
+                    buffers_.send_buffer() + slot(buffers_.rank(), rank) * step);
     }
-    total = boxes_.exchange(digest, total);
-    for (int rank = 0; rank < boxes_.size(); ++rank) {
-      received[rank].write(offset, step, boxes_.inbox(rank) + slot(rank, boxes_.rank()) * step);
+    total = buffers_.exchange(fingerprint, total);
+    for (int rank = 0; rank < buffers_.size(); ++rank) {
+      received[rank].write(offset, step,
+                           buffers_.receive_buffer(rank) + slot(rank, buffers_.rank()) * step);
     }
   });
 }

@@ -9,25 +9,27 @@
 
 namespace shardwise::detail {
 
-/// Collectives on raw bytes, in as many rounds of `Mailboxes` as the data needs. The first round
+/// Collectives on raw bytes, in as many rounds of `ShmBuffers` as the data needs. The first round
 /// carries the digest along with its data. Sums run in rank order, so all ranks get the same bits.
 /// `parts` holds one block for each rank.
 class ShmAlgorithms {
  public:
-  explicit ShmAlgorithms(Mailboxes& boxes) : boxes_(boxes), sources_(boxes.size()) {}
+  explicit ShmAlgorithms(ShmBuffers& buffers) : buffers_(buffers), sources_(buffers.size()) {}
 
   /// `out` may be `in`.
-  void all_reduce(Digest digest, Block in, std::byte* out, Kernel kernel);
+  void all_reduce(Fingerprint fingerprint, Block in, std::byte* out, Kernel kernel);
   /// `out` gets the reduction of every rank's `parts[this rank]`.
-  void reduce_scatter(Digest digest, std::span<const Block> parts, std::byte* out, Kernel kernel);
+  void reduce_scatter(Fingerprint fingerprint, std::span<const Block> parts, std::byte* out,
+                      Kernel kernel);
   /// `parts[r]` gets rank r's `in`. This rank's part may be `in` itself.
-  void all_gather(Digest digest, Block in, std::span<const Block> parts);
+  void all_gather(Fingerprint fingerprint, Block in, std::span<const Block> parts);
   /// `received[r]` gets rank r's `sent[this rank]`.
-  void all_to_all(Digest digest, std::span<const Block> sent, std::span<const Block> received);
+  void all_to_all(Fingerprint fingerprint, std::span<const Block> sent,
+                  std::span<const Block> received);
 
  private:
-  void all_reduce_whole(Digest digest, Block in, std::byte* out, Kernel kernel);
-  void all_reduce_sliced(Digest digest, Block in, std::byte* out, Kernel kernel);
+  void all_reduce_whole(Fingerprint fingerprint, Block in, std::byte* out, Kernel kernel);
+  void all_reduce_sliced(Fingerprint fingerprint, Block in, std::byte* out, Kernel kernel);
   /// Which of an outbox's equal parts is for the rank `to`.
   size_t slot(int from, int to) const;
   /// Reduces this rank's `own` with what every peer left for it, from `offset` on in a slot of
@@ -37,8 +39,8 @@ class ShmAlgorithms {
   /// An outbox's room for each destination.
   size_t share() const;
 
-  Mailboxes& boxes_;
-  OutboxWriter writer_;
+  ShmBuffers& buffers_;
+  SendBufferWriter writer_;
   std::vector<const std::byte*> sources_;
 };
 

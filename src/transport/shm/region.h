@@ -13,6 +13,6 @@ struct Region {
 };
 
 /// Reserves a region for `size` ranks: a smaller one when room is short, or none.
-std::optional<Region> reserve_region(Board& board, int size);
+std::optional<Region> reserve_region(HostRegistry& registry, int size);
 
 }  // namespace shardwise::detail

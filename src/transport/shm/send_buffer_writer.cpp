@@ -15,9 +15,10 @@ constexpr double kStreamingMargin = 1.5;
 
 }  // namespace
 
-void OutboxWriter::write(const Block& block, size_t offset, size_t limit, std::byte* outbox) {
+void SendBufferWriter::write(const Block& block, size_t offset, size_t limit,
+                             std::byte* send_buffer) {
   const size_t bytes = block.available(offset, limit);
-  if (bytes < kLeastTimed || !block.has_long_runs()) return block.read(offset, limit, outbox);
+  if (bytes < kLeastTimed || !block.has_long_runs()) return block.read(offset, limit, send_buffer);
 
   const bool streaming_wins =
       std::min(plain_[0], plain_[1]) > kStreamingMargin * std::min(streaming_[0], streaming_[1]);
@@ -25,11 +26,11 @@ void OutboxWriter::write(const Block& block, size_t offset, size_t limit, std::b
   const auto start = Clock::now();
   if (streams) {
     block.for_each_run(offset, limit, [=](const std::byte* run, size_t done, size_t length) {
-      stream_copy(outbox + done, run, length);
+      stream_copy(send_buffer + done, run, length);
     });
     end_streaming();
   } else {
-    block.read(offset, limit, outbox);
+    block.read(offset, limit, send_buffer);
   }
   const std::chrono::duration<double> spent = Clock::now() - start;
   Costs& costs = streams ? streaming_ : plain_;

@@ -13,10 +13,10 @@ namespace shardwise::detail {
 /// between cores that share a cache, but between chiplets or sockets it costs several times a store
 /// straight to memory. A virtual machine's cores move between the two cases unannounced, so the
 /// writer times itself. Readers need not know which way was taken.
-class OutboxWriter {
+class SendBufferWriter {
  public:
-  /// As `block.read(offset, limit, outbox)`. `outbox` is aligned to 64 bytes.
-  void write(const Block& block, size_t offset, size_t limit, std::byte* outbox);
+  /// As `block.read(offset, limit, send_buffer)`. `send_buffer` is aligned to 64 bytes.
+  void write(const Block& block, size_t offset, size_t limit, std::byte* send_buffer);
 
  private:
   /// Seconds a byte in the last two copies. The lesser counts, since one may have been interrupted.

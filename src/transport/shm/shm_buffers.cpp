@@ -38,41 +38,43 @@ void wake_all(std::atomic<uint32_t>& word) {
 }  // namespace
 
 /// A rank's flags. 128 bytes apart, since processors fetch cache lines in pairs.
-struct Mailboxes::Desk {
-  struct Note {
-    Digest digest;
+struct ShmBuffers::RankFlags {
+  struct RoundHeader {
+    Fingerprint fingerprint;
     uint64_t extent;
   };
   alignas(128) std::atomic<uint32_t> round;
-  std::array<Note, 2> notes;
+  std::array<RoundHeader, 2> headers;
   alignas(128) std::atomic<uint32_t> sleepers;  // peers asleep on `round`
   std::atomic<uint32_t> left;
   std::atomic<uint32_t> departures;  // of all ranks, counted on the first desk
 };
 
-size_t Mailboxes::bytes_for(int size, size_t capacity) {
-  return whole_pages(sizeof(Desk) * size) + whole_pages(2 * capacity * size);
+size_t ShmBuffers::bytes_for(int size, size_t capacity) {
+  return whole_pages(sizeof(RankFlags) * size) + whole_pages(2 * capacity * size);
 }
 
-Mailboxes::Mailboxes(std::byte* memory, size_t capacity, int rank, std::vector<int> ranks,
-                     const Health& health)
-    : desks_(memory),
-      buffers_(memory + whole_pages(sizeof(Desk) * ranks.size())),
+ShmBuffers::ShmBuffers(std::byte* memory, size_t capacity, int rank, std::vector<int> ranks,
+                       const FailureDetector& detector)
+    : flags_(memory),
+      buffers_(memory + whole_pages(sizeof(RankFlags) * ranks.size())),
       capacity_(capacity),
       rank_(rank),
       ranks_(std::move(ranks)),
-      health_(health) {}
+      detector_(detector) {}
 
-Mailboxes::Desk& Mailboxes::desk(int rank) const { return reinterpret_cast<Desk*>(desks_)[rank]; }
-
-bool Mailboxes::has_arrived(int rank) const {
-  return desk(rank).round.load(std::memory_order_acquire) != round_ - 1;
+ShmBuffers::RankFlags& ShmBuffers::flags(int rank) const {
+  return reinterpret_cast<RankFlags*>(flags_)[rank];
 }
 
-uint64_t Mailboxes::exchange(Digest digest, uint64_t extent) {
-  Desk& mine = desk(rank_);
+bool ShmBuffers::has_arrived(int rank) const {
+  return flags(rank).round.load(std::memory_order_acquire) != round_ - 1;
+}
+
+uint64_t ShmBuffers::exchange(Fingerprint fingerprint, uint64_t extent) {
+  RankFlags& mine = flags(rank_);
   ++round_;
-  mine.notes[round_ % 2] = {digest, extent};
+  mine.headers[round_ % 2] = {fingerprint, extent};
   // Sequentially consistent, as is a sleeper's count and last look: one side sees the other.
   mine.round.store(round_);
   if (mine.sleepers.load() > 0) wake_all(mine.round);
@@ -81,15 +83,15 @@ uint64_t Mailboxes::exchange(Digest digest, uint64_t extent) {
   for (int peer = 0; peer < size(); ++peer) {
     if (peer == rank_) continue;
     if (!spin_for(peer)) wait_for(peer);
-    const Desk::Note& note = desk(peer).notes[round_ % 2];
-    agreed &= note.digest == digest;
-    extent = std::max(extent, note.extent);
+    const RankFlags::RoundHeader& header = flags(peer).headers[round_ % 2];
+    agreed &= header.fingerprint == fingerprint;
+    extent = std::max(extent, header.extent);
   }
-  if (!agreed) throw Disagreement();
+  if (!agreed) throw CallMismatch();
   return extent;
 }
 
-bool Mailboxes::spin_for(int rank) const {
+bool ShmBuffers::spin_for(int rank) const {
   for (int spin = 0; spin < kSpins; ++spin) {
     if (has_arrived(rank)) return true;
     relax();
@@ -97,22 +99,22 @@ bool Mailboxes::spin_for(int rank) const {
   return false;
 }
 
-void Mailboxes::wait_for(int rank) {
+void ShmBuffers::wait_for(int rank) {
   const auto start = Clock::now();
   while (!has_arrived(rank) && Clock::now() < start + kYieldTime) sched_yield();
   if (!has_arrived(rank)) sleep_until_all_arrive();
   waited_ += Clock::now() - start;
 }
 
-void Mailboxes::sleep_until_all_arrive() const {
-  Watch watch(health_);
+void ShmBuffers::sleep_until_all_arrive() const {
+  Watchdog watchdog(detector_);
   auto next_look = Clock::now() + kPollInterval;
   while (true) {
     std::vector<int> absent;  // world ranks
     int awaited = -1;
     int gone = -1;
     for (int peer = size() - 1; peer >= 0; --peer) {
-      const bool left = desk(peer).left.load() != 0;  // first: it may arrive, then leave
+      const bool left = flags(peer).left.load() != 0;  // first: it may arrive, then leave
       if (has_arrived(peer)) continue;
       absent.insert(absent.begin(), ranks_[peer]);
       awaited = peer;
@@ -122,12 +124,12 @@ void Mailboxes::sleep_until_all_arrive() const {
 
     const auto now = Clock::now();
     if (now >= next_look) {
-      watch.check(absent);
-      if (gone >= 0) throw Stall(health_.trouble(absent).value_or(left_early(gone)));
-      if (watch.deadline().passed()) throw health_.timeout(absent);
+      watchdog.check(absent);
+      if (gone >= 0) throw PeerFailure(detector_.find_failure(absent).value_or(left_early(gone)));
+      if (watchdog.deadline().passed()) throw detector_.timeout(absent);
       next_look = now + kPollInterval;
     }
-    Desk& theirs = desk(awaited);
+    RankFlags& theirs = flags(awaited);
     theirs.sleepers.fetch_add(1);
     if (theirs.round.load() == round_ - 1) {
       sleep_while_equal(theirs.round, round_ - 1, next_look - now);
@@ -136,9 +138,9 @@ void Mailboxes::sleep_until_all_arrive() const {
   }
 }
 
-bool Mailboxes::leave() {
-  desk(rank_).left = 1;
-  return desk(0).departures.fetch_add(1) + 1 == ranks_.size();
+bool ShmBuffers::leave() {
+  flags(rank_).left = 1;
+  return flags(0).departures.fetch_add(1) + 1 == ranks_.size();
 }
 
 }  // namespace shardwise::detail

@@ -20,7 +20,7 @@ namespace shardwise::detail {
 ///
 /// A rank's round counter is stored with release and loaded with acquire order (or stronger).
 /// Nothing else orders the buffers, so the protocol holds on weakly ordered processors too.
-class Mailboxes {
+class ShmBuffers {
  public:
   static constexpr size_t kAlignment = 64;
 
@@ -29,19 +29,19 @@ class Mailboxes {
 
   /// `ranks` are the members' world ranks and `rank` is an index into them. `capacity` is a
   /// multiple of `kAlignment`, and has room for that many bytes for each member.
-  Mailboxes(std::byte* memory, size_t capacity, int rank, std::vector<int> ranks,
-            const Health& health);
+  ShmBuffers(std::byte* memory, size_t capacity, int rank, std::vector<int> ranks,
+             const FailureDetector& detector);
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(ranks_.size()); }
   size_t capacity() const { return capacity_; }
 
-  std::byte* outbox() const { return buffer(rank_, round_ + 1); }
-  const std::byte* inbox(int rank) const { return buffer(rank, round_); }
+  std::byte* send_buffer() const { return buffer(rank_, round_ + 1); }
+  const std::byte* receive_buffer(int rank) const { return buffer(rank, round_); }
 
   /// Publishes the outbox and waits for every rank's. Returns the largest `extent` of any rank.
-  /// Throws `Disagreement` if the digests differ, and `Stall` if a rank will not come.
-  uint64_t exchange(Digest digest, uint64_t extent = 0);
+  /// Throws `CallMismatch` if the digests differ, and `PeerFailure` if a rank will not come.
+  uint64_t exchange(Fingerprint fingerprint, uint64_t extent = 0);
 
   /// How long this rank has waited for others, not counting spins of a few microseconds.
   Clock::duration waited() const { return waited_; }
@@ -50,8 +50,8 @@ class Mailboxes {
   bool leave();
 
  private:
-  struct Desk;
-  Desk& desk(int rank) const;
+  struct RankFlags;
+  RankFlags& flags(int rank) const;
   std::byte* buffer(int rank, uint32_t round) const {
     return buffers_ + (2 * ((rank + round / 2) % ranks_.size()) + round % 2) * capacity_;
   }
@@ -60,12 +60,12 @@ class Mailboxes {
   void wait_for(int rank);
   void sleep_until_all_arrive() const;
 
-  std::byte* desks_;
+  std::byte* flags_;
   std::byte* buffers_;
   size_t capacity_;
   int rank_;
   std::vector<int> ranks_;
-  const Health& health_;
+  const FailureDetector& detector_;
   Clock::duration waited_ = {};
   uint32_t round_ = 0;  // wraps around; only compared for equality
 };

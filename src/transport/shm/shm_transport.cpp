@@ -44,22 +44,22 @@ std::byte* bytes_of(const at::Tensor& x) { return static_cast<std::byte*>(x.data
 
 Block whole_block(const at::Tensor& x) { return Block::flat(bytes_of(x), x.nbytes()); }
 
-Blocks cut_blocks(const at::Tensor& x, Cut cut) {
-  Blocks parts(cut.sizes.size());
+Blocks split_blocks(const at::Tensor& x, SplitSizes split) {
+  Blocks parts(split.sizes.size());
   if (x.numel() == 0) return parts;
-  const size_t rows = c10::multiply_integers(x.sizes().slice(0, cut.dim));
-  const size_t unit = c10::multiply_integers(x.sizes().slice(cut.dim + 1)) * x.itemsize();
+  const size_t rows = c10::multiply_integers(x.sizes().slice(0, split.dim));
+  const size_t unit = c10::multiply_integers(x.sizes().slice(split.dim + 1)) * x.itemsize();
   std::byte* start = bytes_of(x);
   for (size_t rank = 0; rank < parts.size(); ++rank) {
-    parts[rank] = {start, rows, cut.sizes[rank] * unit, x.size(cut.dim) * unit};
+    parts[rank] = {start, rows, split.sizes[rank] * unit, x.size(split.dim) * unit};
     start += parts[rank].row_bytes;
   }
   return parts;
 }
 
 Mapping map_region(const Members& members, Region region) {
-  Mapping mapping = members.job->board->segment().map(
-      region.offset, Mailboxes::bytes_for(members.size(), region.capacity));
+  Mapping mapping = members.job->registry->segment().map(
+      region.offset, ShmBuffers::bytes_for(members.size(), region.capacity));
   if (!mapping) throw Error("cannot map shared memory; raise `ulimit -v`, or use `backend: gloo`");
   return mapping;
 }
@@ -70,45 +70,46 @@ class ShmTransport final : public Transport {
       : job_(members.job),
         offset_(region.offset),
         mapping_(map_region(members, region)),
-        boxes_(mapping_.get(), region.capacity, members.rank, members.ranks, *job_->health),
-        algorithms_(boxes_) {}
+        buffers_(mapping_.get(), region.capacity, members.rank, members.ranks, *job_->detector),
+        algorithms_(buffers_) {}
 
   ~ShmTransport() override {
-    if (boxes_.leave()) job_->board->segment().release(offset_, mapping_.get_deleter().bytes);
+    if (buffers_.leave()) job_->registry->segment().release(offset_, mapping_.get_deleter().bytes);
   }
 
   std::string name() const override { return "shm"; }
 
-  Clock::duration waited() const override { return boxes_.waited(); }
-  void meet(Digest digest) override { boxes_.exchange(digest); }
+  Clock::duration waited() const override { return buffers_.waited(); }
+  void checked_barrier(Fingerprint fingerprint) override { buffers_.exchange(fingerprint); }
 
-  void all_reduce(Digest digest, const at::Tensor& in, const at::Tensor& out,
+  void all_reduce(Fingerprint fingerprint, const at::Tensor& in, const at::Tensor& out,
                   ReduceOp op) override {
-    algorithms_.all_reduce(digest, whole_block(in), bytes_of(out), kernel(in, op));
+    algorithms_.all_reduce(fingerprint, whole_block(in), bytes_of(out), kernel(in, op));
   }
 
-  void reduce_scatter(Digest digest, const at::Tensor& in, Cut cut, const at::Tensor& out,
-                      ReduceOp op) override {
-    const Blocks parts = cut_blocks(in, cut);
-    algorithms_.reduce_scatter(digest, parts, bytes_of(out), kernel(in, op));
+  void reduce_scatter(Fingerprint fingerprint, const at::Tensor& in, SplitSizes split,
+                      const at::Tensor& out, ReduceOp op) override {
+    const Blocks parts = split_blocks(in, split);
+    algorithms_.reduce_scatter(fingerprint, parts, bytes_of(out), kernel(in, op));
   }
 
-  void all_gather(Digest digest, const at::Tensor& in, const at::Tensor& out, Cut cut) override {
-    const Blocks parts = cut_blocks(out, cut);
-    algorithms_.all_gather(digest, whole_block(in), parts);
+  void all_gather(Fingerprint fingerprint, const at::Tensor& in, const at::Tensor& out,
+                  SplitSizes split) override {
+    const Blocks parts = split_blocks(out, split);
+    algorithms_.all_gather(fingerprint, whole_block(in), parts);
   }
 
-  void all_to_all(Digest digest, const at::Tensor& in, Cut in_cut, const at::Tensor& out,
-                  Cut out_cut) override {
-    const Blocks sent = cut_blocks(in, in_cut);
-    const Blocks received = cut_blocks(out, out_cut);
-    algorithms_.all_to_all(digest, sent, received);
+  void all_to_all(Fingerprint fingerprint, const at::Tensor& in, SplitSizes in_split,
+                  const at::Tensor& out, SplitSizes out_split) override {
+    const Blocks sent = split_blocks(in, in_split);
+    const Blocks received = split_blocks(out, out_split);
+    algorithms_.all_to_all(fingerprint, sent, received);
   }
 
-  void broadcast(Digest digest, const at::Tensor& x, int root) override {
-    Blocks parts(boxes_.size());
+  void broadcast(Fingerprint fingerprint, const at::Tensor& x, int root) override {
+    Blocks parts(buffers_.size());
     parts[root] = whole_block(x);
-    algorithms_.all_gather(digest, parts[boxes_.rank()], parts);
+    algorithms_.all_gather(fingerprint, parts[buffers_.rank()], parts);
   }
 
  private:
@@ -119,7 +120,7 @@ class ShmTransport final : public Transport {
   std::shared_ptr<Job> job_;
   size_t offset_;
   Mapping mapping_;
-  Mailboxes boxes_;
+  ShmBuffers buffers_;
   ShmAlgorithms algorithms_;
   KernelSet kernels_ = kernel_sets().front();
 };

@@ -6,7 +6,7 @@ namespace {
 
 namespace nn = torch::nn;
 
-class Callers : public OnEachGroup {
+class CallScopes : public OnEachGroup {
  protected:
   /// The last rank takes `second` where the others take `first`.
   template <typename Thing, typename Use>
@@ -28,9 +28,9 @@ class Callers : public OnEachGroup {
   const sw::Group& fresh = groups.group(GetParam());  // no layer has been built on it
   const Tensor x = random_tensor({3, 4}, 1).requires_grad_();
 };
-WITH_PEERS(Callers);
+WITH_PEERS(CallScopes);
 
-TEST_P(Callers, LayersOfOneShapeAreToldApart) {
+TEST_P(CallScopes, LayersOfOneShapeAreToldApart) {
   using Options = sw::RowParallelLinearOptions;
   EXPECT_THAT(
       crossed_layers<sw::RowParallelLinear>(
@@ -51,7 +51,7 @@ TEST_P(Callers, LayersOfOneShapeAreToldApart) {
       Mentions("SharedWeights(weight) #1", "SharedWeights(weight) #2"));
 }
 
-TEST_P(Callers, SyncingNamesThemWhateverElseARankHasBuilt) {
+TEST_P(CallScopes, SyncingNamesThemWhateverElseARankHasBuilt) {
   if (is_last) std::ignore = sw::ColumnParallelLinear(4, 4, fresh);
   nn::Module model;
   const auto up = model.register_module("up", sw::ColumnParallelLinear(4, 4, fresh));
@@ -67,7 +67,7 @@ TEST_P(Callers, SyncingNamesThemWhateverElseARankHasBuilt) {
       Mentions("copy_to > `scale`", "copy_to > `shift`"));
 }
 
-TEST_P(Callers, TheBucketsOfTwoLikeModelsAreToldApart) {
+TEST_P(CallScopes, TheBucketsOfTwoLikeModelsAreToldApart) {
   const sw::ProcessGroupManager copies(test_layout());
   const auto make = [&] {
     nn::Linear model(4, 4);
@@ -83,7 +83,7 @@ TEST_P(Callers, TheBucketsOfTwoLikeModelsAreToldApart) {
               Mentions("the bucket of `weight`"));
 }
 
-TEST_P(Callers, AMismatchKeepsItsTypeAcrossNestedBackwardPasses) {
+TEST_P(CallScopes, AMismatchKeepsItsTypeAcrossNestedBackwardPasses) {
   const auto sum = [&](const Tensor& input) {
     return sw::copy_to(input.narrow(0, 0, is_last ? 1 : 2), fresh).sum();
   };

@@ -26,24 +26,24 @@ TEST(Segment, OnlyAbandonedSegmentsAreRemoved) {
 
 TEST(Segment, TheLastRankToGoRemovesTheName) {
   const std::string name = Segment::random_name();
-  auto first = Board::attach(name, 0, 3);
-  auto second = Board::attach(name, 1, 3);
+  auto first = HostRegistry::attach(name, 0, 3);
+  auto second = HostRegistry::attach(name, 1, 3);
   EXPECT_TRUE(first->has(1));
   EXPECT_FALSE(first->has(2));
-  EXPECT_EQ(first->departure(1), std::nullopt);
+  EXPECT_EQ(first->exit_reason(1), std::nullopt);
   second.reset();
-  EXPECT_THAT(first->departure(1).value_or(""), Mentions("rank 1 left early"));
+  EXPECT_THAT(first->exit_reason(1).value_or(""), Mentions("rank 1 left early"));
   EXPECT_TRUE(fs::exists("/dev/shm/" + name));
   first.reset();
   EXPECT_FALSE(fs::exists("/dev/shm/" + name));
 }
 
 TEST(Segment, AGroupReservesAtMostFourMebibytesARank) {
-  const auto board = Board::attach(Segment::random_name(), 0, 1);
+  const auto registry = HostRegistry::attach(Segment::random_name(), 0, 1);
   for (const int size : {2, 3, 8, 17}) {
-    const auto region = reserve_region(*board, size);
+    const auto region = reserve_region(*registry, size);
     ASSERT_TRUE(region);
-    EXPECT_LE(Mailboxes::bytes_for(size, region->capacity), size * (size_t{4} << 20));
+    EXPECT_LE(ShmBuffers::bytes_for(size, region->capacity), size * (size_t{4} << 20));
   }
 }
 

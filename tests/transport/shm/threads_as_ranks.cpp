@@ -28,11 +28,11 @@ std::vector<Block> parts_of(Values& values, size_t ranks) {
 
 /// One rank's calls. Value i of rank r's input is `i + 1000 * r + call`. Returns how many are
 /// wrong.
-int play(Mailboxes& boxes, int calls) {
-  ShmAlgorithms algorithms(boxes);
+int play(ShmBuffers& buffers, int calls) {
+  ShmAlgorithms algorithms(buffers);
   const Kernel sum = kernel_sets().front().find(Element::Int32, shardwise::ReduceOp::Sum);
-  const int size = boxes.size();
-  const int me = boxes.rank();
+  const int size = buffers.size();
+  const int me = buffers.rank();
   std::mt19937 random(size);
   int wrong = 0;
   for (int call = 0; call < calls; ++call) {
@@ -72,12 +72,12 @@ int play(Mailboxes& boxes, int calls) {
         try {
           algorithms.all_reduce(me == 0 ? 5 : 6, block_of(in, 0, whole), result, sum);
           ++wrong;
-        } catch (const Disagreement&) {
+        } catch (const CallMismatch&) {
           expect(whole, [](int) { return 0; });
         }
     }
   }
-  boxes.leave();
+  buffers.leave();
   return wrong;
 }
 
@@ -86,20 +86,20 @@ int play(Mailboxes& boxes, int calls) {
 int main() {
   std::atomic<int> wrong = 0;
   for (const int size : {2, 3, 4, 8}) {
-    const size_t bytes = Mailboxes::bytes_for(size, kCapacity);
+    const size_t bytes = ShmBuffers::bytes_for(size, kCapacity);
     const auto segment = Segment::attach(Segment::random_name(), 0);
     if (!segment || !segment->reserve(0, bytes)) return 2;
     segment->remove_name();
     const Mapping memory = segment->map(0, bytes);
-    const Health health(60, nullptr);
+    const FailureDetector detector(60, nullptr);
     std::vector<int> ranks(size);
     std::iota(ranks.begin(), ranks.end(), 0);
     std::vector<std::jthread> threads;
     threads.reserve(size);
     for (const int rank : ranks) {
       threads.emplace_back([&, rank] {
-        Mailboxes boxes(memory.get(), kCapacity, rank, ranks, health);
-        wrong += play(boxes, stress_count(300, 10'000));
+        ShmBuffers buffers(memory.get(), kCapacity, rank, ranks, detector);
+        wrong += play(buffers, stress_count(300, 10'000));
       });
     }
   }
