@@ -15,6 +15,7 @@ target_sources(shardwise PRIVATE
   model/model_state.cpp
   model/model_tensors.cpp
   model/parallelize.cpp
+  model/path_labels.cpp
   model/shared_weights.cpp
   model/summary.cpp
   sync_batch_norm.cpp

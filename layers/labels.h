@@ -1,15 +1,13 @@
 #pragma once
 
-#include "layers/model/model_tensors.h"
 #include "parallel/groups/call_signature.h"
 #include "parallel/groups/trace_span.h"
 #include "shardwise/layers/label.h"
 
 namespace shardwise::detail {
 
-/// Calls the model's layers and parameters by their paths from now on. All ranks call it, though
-/// it does not communicate.
-void label_with_paths(ModuleRef model, const ProcessGroupManager& groups);
+/// `name` the first time that it is asked for on `group`, and then "NAME #2", "NAME #3" and so on.
+std::string distinct_name(const std::string& name, const Group& group);
 
 /// A layer's forward pass, as its calls and the profiler see it.
 class LayerScope {

@@ -3,6 +3,7 @@ target_sources(shardwise_core PRIVATE groups/call_queue.cpp)
 target_sources(shardwise PRIVATE
   collectives/arguments.cpp
   collectives/collectives.cpp
+  collectives/duplicate_group.cpp
   collectives/operations.cpp
   collectives/partition.cpp
   collectives/primitives.cpp

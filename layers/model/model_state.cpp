@@ -5,8 +5,8 @@
 
 #include <unordered_set>
 
-#include "layers/labels.h"
 #include "layers/model/model_tensors.h"
+#include "layers/model/path_labels.h"
 #include "parallel/collectives/rng_state.h"
 #include "parallel/groups/call_signature.h"
 #include "parallel/sharding/split.h"

@@ -2,24 +2,11 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "shardwise/errors.h"
 #include "shardwise/parallel/partition.h"
-#include "util/text.h"
+#include "util/require.h"
 
 // Checks of a call's arguments, shared by collectives and primitives.
 namespace shardwise::detail {
-
-/// A bad argument. Whoever knows the call and the group catches it and adds their names.
-struct InvalidArgument : Error {
-  using Error::Error;
-};
-
-template <typename... Parts>
-void require(bool condition, const Parts&... problem) {
-  if (!condition) [[unlikely]] {
-    throw InvalidArgument(concat(problem...));
-  }
-}
 
 /// `x` must be a defined, dense tensor that has values.
 void check_tensor(const at::Tensor& x);

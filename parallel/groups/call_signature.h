@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "shardwise/parallel/reduce_op.h"
-#include "transport/liveness/peer_failure.h"
+#include "transport/fingerprint.h"
 
 namespace shardwise::detail {
 

@@ -4,9 +4,9 @@
 #include <ATen/ThreadLocalState.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "parallel/collectives/arguments.h"
 #include "transport/call_report.h"
 #include "transport/local_transports.h"
+#include "util/require.h"
 
 namespace shardwise::detail {
 

@@ -1,7 +1,6 @@
 #include "parallel/groups/communicator_factory.h"
 
 #include "config/validation.h"
-#include "shardwise/parallel/collectives.h"
 #include "transport/c10d/c10d_transport.h"
 #include "transport/c10d/gloo_connection.h"
 #include "transport/shm/shm_transport.h"
@@ -71,17 +70,6 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect(
   }
   parts.overlap = layout_.overlap && (parts.nccl || parts.host->name() != "shm");
   return std::make_shared<Communicator>(std::move(parts));
-}
-
-Group duplicate_group(const Group& group, const std::string& name) {
-  const CommunicatorFactory& factory = group.communicator().factory();
-  Members members = group.communicator().members();
-  members.key += concat("/", group.communicator().next_number("channel"));
-  const bool offers = members.rank == 0 && factory.can_share_memory(members);
-  const auto region_text =
-      all_gather_object(offers ? factory.reserve_shm(members) : "", group).front();
-  return Group(
-      factory.connect(name, members, region_text.toStringRef(), group.communicator().counters()));
 }
 
 }  // namespace shardwise::detail

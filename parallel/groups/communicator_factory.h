@@ -38,7 +38,4 @@ class CommunicatorFactory : public std::enable_shared_from_this<CommunicatorFact
   std::shared_ptr<NcclCommunicators> nccl_;
 };
 
-/// A new channel for the same two or more ranks, with an order of calls of its own. All call it.
-Group duplicate_group(const Group& group, const std::string& name);
-
 }  // namespace shardwise::detail

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "shardwise/parallel/reduce_op.h"
+#include "transport/fingerprint.h"
 #include "transport/liveness/deadline.h"
 #include "transport/liveness/peer_failure.h"
 

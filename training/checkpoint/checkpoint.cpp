@@ -1,7 +1,8 @@
 #include "shardwise/training/checkpoint.h"
 
-#include "layers/labels.h"
 #include "layers/model/module_walk.h"
+#include "layers/model/path_labels.h"
+#include "parallel/groups/call_signature.h"
 #include "shardwise/layers/linear.h"
 #include "training/checkpoint/all_ranks.h"
 #include "training/checkpoint/name_rules.h"

@@ -11,7 +11,8 @@
 
 #include <mutex>
 
-#include "parallel/groups/communicator_factory.h"
+#include "parallel/collectives/duplicate_group.h"
+#include "parallel/groups/communicator.h"
 #include "shardwise/parallel/collectives.h"
 #include "training/data_parallel/buckets.h"
 #include "training/end_of_backward.h"

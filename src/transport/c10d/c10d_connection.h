@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 
+#include "transport/fingerprint.h"
 #include "transport/liveness/deadline.h"
 #include "transport/liveness/peer_failure.h"
 

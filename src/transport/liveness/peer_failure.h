@@ -1,19 +1,11 @@
 #pragma once
 
-#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 // What transports tell the layer above, which knows the call and turns these into users' errors.
 namespace shardwise::detail {
-
-/// A hash of all that ranks must agree on in a call.
-using Fingerprint = uint64_t;
-constexpr Fingerprint kUnchecked = 0;
-
-/// The ranks' digests differ. All ranks throw it, before any output is written, and stay in step.
-struct CallMismatch : std::exception {};
 
 /// A wait cannot end. The text says why; the ranks are out of step for good.
 struct PeerFailure : std::runtime_error {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "transport/fingerprint.h"
 #include "transport/liveness/failure_detector.h"
 
 namespace shardwise::detail {
