@@ -1,12 +1,16 @@
 target_sources(shardwise_core PRIVATE groups/call_queue.cpp)
 
 target_sources(shardwise PRIVATE
+  collectives/all_to_all.cpp
   collectives/arguments.cpp
-  collectives/collectives.cpp
+  collectives/barrier.cpp
+  collectives/broadcast.cpp
+  collectives/call_steps.cpp
   collectives/duplicate_group.cpp
-  collectives/operations.cpp
+  collectives/gather.cpp
   collectives/partition.cpp
   collectives/primitives.cpp
+  collectives/reduce.cpp
   collectives/rng_state.cpp
   collectives/sparse_sum.cpp
   collectives/value_collectives.cpp

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "config/validation.h"
-#include "parallel/collectives/operations.h"
+#include "parallel/collectives/call_steps.h"
 #include "parallel/groups/communicator.h"
 #include "shardwise/errors.h"
 #include "util/text.h"
@@ -44,7 +44,8 @@ Partition Partition::from_sizes(std::vector<int64_t> sizes) {
 
 Partition Partition::of(const at::Tensor& x, int64_t dim, const Group& group) {
   return group.communicator().run("Partition::of", 0, [&](detail::CallContext& call) {
-    return detail::lengths_of(call, x, dim);
+    detail::check_tensor(x);
+    return detail::partition_to_join(call, std::nullopt, x.size(detail::wrap_dim(dim, x.sizes())));
   });
 }
 

@@ -5,8 +5,8 @@
 
 #include <array>
 
+#include "parallel/collectives/all_to_all.h"
 #include "parallel/collectives/arguments.h"
-#include "parallel/collectives/operations.h"
 #include "shardwise/parallel/collectives.h"
 
 namespace shardwise {

@@ -4,7 +4,8 @@
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include "parallel/collectives/arguments.h"
-#include "parallel/collectives/operations.h"
+#include "parallel/collectives/gather.h"
+#include "parallel/collectives/reduce.h"
 #include "shardwise/parallel/collectives.h"
 
 namespace shardwise {

@@ -62,6 +62,11 @@ void Work::run(const std::function<Tensors()>& call) noexcept {
   finished_.notify_all();
 }
 
+bool Work::ends_within(std::chrono::milliseconds limit) {
+  std::unique_lock lock(mutex_);
+  return finished_.wait_for(lock, limit, [&] { return is_ready(); });
+}
+
 const Work::Tensors& Work::wait() {
   waited_ = true;
   if (!is_ready()) {

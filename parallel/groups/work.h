@@ -5,6 +5,7 @@
 #include <c10/core/Stream.h>
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -30,6 +31,8 @@ class Work {
 
   void run(const std::function<Tensors()>& call) noexcept;
   const Tensors& wait();
+  /// Whether the call has ended within `limit`. It does not throw the call's error.
+  bool ends_within(std::chrono::milliseconds limit);
   bool is_ready() const { return ready_.load(std::memory_order_acquire); }
 
  private:

@@ -1,8 +1,7 @@
 #include "training/checkpoint/all_ranks.h"
 
-#include <thread>
-
 #include "layers/model/model_tensors.h"
+#include "parallel/collectives/barrier.h"
 #include "parallel/groups/communicator.h"
 #include "shardwise/parallel/collectives.h"
 #include "util/text.h"
@@ -12,37 +11,30 @@ namespace {
 
 int stride_of(const Group& axis) { return axis.ranks()[1] - axis.ranks()[0]; }
 
-std::shared_ptr<Work> start_meeting(const Group& group) {
-  return group.communicator().start("barrier", at::empty({0}), [](CallContext& call) {
-    call.host().checked_barrier(call.fingerprint());
-    return Work::Tensors();
-  });
-}
-
 }  // namespace
 
-// If a program saves on one rank alone, the others are in a barrier on the world, or in the next
-// step on some axis. Meeting them in all these places makes that a mismatch, and not a timeout.
+// If a program saves on one rank only, the other ranks are in a barrier on the world, or in the
+// next step's first call on some axis. A barrier on each of these groups turns that into a
+// mismatch, which is reported at once, and not into a timeout.
 void barrier_on_all_axes(const ProcessGroupManager& groups) {
   constexpr int kLargestCheapWorld = 64;
-  const auto pause = [] { std::this_thread::sleep_for(std::chrono::microseconds(200)); };
-  std::vector<std::shared_ptr<Work>> meetings;
+  std::vector<std::shared_ptr<Work>> barriers;
   if (groups.world().size() <= kLargestCheapWorld) {
-    // The world has a head start, since a mismatch there alone leaves all groups in step.
-    const auto first = meetings.emplace_back(start_meeting(groups.world()));
-    for (const Deadline head_start(2); !first->is_ready() && !head_start.passed();) pause();
-    if (first->is_ready()) first->wait();
+    // The world goes first: after a mismatch there alone, every group is still usable.
+    const auto first = barriers.emplace_back(start_barrier(groups.world()));
+    if (first->ends_within(std::chrono::seconds(2))) first->wait();
   }
-  for (const Group& axis : groups.axes()) meetings.push_back(start_meeting(axis));
+  for (const Group& axis : groups.axes()) barriers.push_back(start_barrier(axis));
   try {
-    for (; !meetings.empty(); pause()) {
-      std::erase_if(meetings, [](const auto& meeting) {
-        return meeting->is_ready() && meeting->wait().empty();
-      });
+    // Any of them may be the one that fails, while the others never end.
+    while (!barriers.empty()) {
+      barriers.front()->ends_within(kPollInterval);
+      std::erase_if(barriers,
+                    [](const auto& work) { return work->is_ready() && work->wait().empty(); });
     }
   } catch (const MismatchError& error) {
-    groups.world().communicator().members().job->detector->fail(
-        error.what());  // no one will come to the rest
+    // No rank will come to the other barriers, so the job cannot go on.
+    groups.world().communicator().members().job->detector->fail(error.what());
     throw PeerError(error.what());
   }
 }

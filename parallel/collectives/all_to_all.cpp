@@ -1,0 +1,78 @@
+// all_to_all, in two steps: the ranks work out every length, and then the data moves. Backward
+// reverses the plan, so it needs no second exchange of lengths.
+
+#include "parallel/collectives/all_to_all.h"
+#include "memory/pooled_tensor.h"
+#include "parallel/collectives/call_steps.h"
+#include "shardwise/parallel/collectives.h"
+
+namespace shardwise {
+
+using at::Tensor;
+
+namespace detail {
+namespace {
+
+Tensor plan_and_run(CallContext& call, const Tensor& x, int64_t split_dim, int64_t join_dim,
+                    const OptionalPartition& split, const OptionalPartition& joined) {
+  return all_to_all(call, x, plan_all_to_all(call, x, split_dim, join_dim, split, joined));
+}
+
+}  // namespace
+
+AllToAllPlan plan_all_to_all(CallContext& call, const Tensor& x, int64_t split_dim,
+                             int64_t join_dim, const OptionalPartition& split,
+                             const OptionalPartition& joined) {
+  join_dim = describe_shard(call, x, join_dim);
+  split_dim = wrap_dim(split_dim, x.sizes());
+  call.signature.dims = {split_dim, join_dim};
+  Partition sent = partition_to_split(split, x.size(split_dim), call.size());
+  if (split) describe_partition(call, sent);
+  Partition lengths = partition_to_join(call, joined, x.size(join_dim));
+  if (split_dim != join_dim) return {split_dim, join_dim, std::move(sent), std::move(lengths)};
+
+  // Along one dimension, each rank cuts its own length. These lengths differ by rank, so the
+  // all-to-all cannot compare them: what they follow from is compared here.
+  if (joined) {
+    describe_partition(call, lengths);
+    call.host().checked_barrier(call.fingerprint());
+  }
+  std::vector<int64_t> received;
+  for (const int64_t length : lengths.sizes()) {
+    received.push_back(partition_to_split(split, length, call.size()).size(call.rank()));
+  }
+  return {split_dim, join_dim, std::move(sent), Partition::from_sizes(std::move(received))};
+}
+
+Tensor all_to_all(CallContext& call, const Tensor& x, const AllToAllPlan& plan) {
+  describe_shard(call, x, plan.join_dim);
+  call.signature.dims = {plan.split_dim, plan.join_dim};
+  call.signature.lengths.clear();
+  if (plan.split_dim != plan.join_dim) {
+    describe_partition(call, plan.sent);
+    describe_partition(call, plan.received);
+  }
+  auto shape = with_length(x.sizes(), plan.split_dim, plan.sent.size(call.rank()));
+  shape[plan.join_dim] = plan.received.total();
+  const Tensor out = new_like(x, shape);
+  call.transport_for(x).all_to_all(call.fingerprint(), dense(x),
+                                   {plan.split_dim, plan.sent.sizes()}, out,
+                                   {plan.join_dim, plan.received.sizes()});
+  return in_format(out, format_of(x));
+}
+
+}  // namespace detail
+
+Tensor all_to_all(const Tensor& x, int64_t split_dim, int64_t join_dim, const Group& group,
+                  const OptionalPartition& split, const OptionalPartition& joined) {
+  return detail::run_sync("all_to_all", group, detail::plan_and_run, x, split_dim, join_dim, split,
+                          joined);
+}
+
+Pending<> all_to_all_async(const Tensor& x, int64_t split_dim, int64_t join_dim, const Group& group,
+                           const OptionalPartition& split, const OptionalPartition& joined) {
+  return detail::run_async("all_to_all", group, detail::plan_and_run, x, split_dim, join_dim, split,
+                           joined);
+}
+
+}  // namespace shardwise

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "parallel/groups/communicator.h"
+#include "shardwise/parallel/partition.h"
+
+namespace shardwise::detail {
+
+/// An all-to-all with all lengths known: what this rank sends to, and receives from, each rank.
+struct AllToAllPlan {
+  int64_t split_dim;
+  int64_t join_dim;
+  Partition sent;
+  Partition received;
+
+  AllToAllPlan reversed() const { return {join_dim, split_dim, received, sent}; }
+};
+AllToAllPlan plan_all_to_all(CallContext& call, const at::Tensor& x, int64_t split_dim,
+                             int64_t join_dim, const OptionalPartition& split,
+                             const OptionalPartition& joined);
+at::Tensor all_to_all(CallContext& call, const at::Tensor& x, const AllToAllPlan& plan);
+
+}  // namespace shardwise::detail

@@ -1,0 +1,94 @@
+// broadcast_ and scatter. A scatter is an all-to-all in which only the root sends.
+
+#include <ATen/Functions.h>
+
+#include "memory/pooled_tensor.h"
+#include "parallel/collectives/call_steps.h"
+#include "shardwise/parallel/collectives.h"
+
+namespace shardwise {
+
+using at::Tensor;
+
+namespace detail {
+namespace {
+
+/// What `scatter` tells the other ranks of the root's tensor.
+struct TensorMetadata {
+  static constexpr int64_t kMaxDims = 64;
+  at::ScalarType dtype;
+  at::MemoryFormat format;
+  bool on_cpu;
+  int64_t dims;
+  std::array<int64_t, kMaxDims> shape;
+};
+
+TensorMetadata broadcast_metadata(CallContext& call, const Tensor& x, int root) {
+  const Tensor bytes = at::zeros({sizeof(TensorMetadata)}, at::kByte);
+  auto& metadata = *static_cast<TensorMetadata*>(bytes.data_ptr());
+  if (call.rank() == root) {
+    check_tensor(x);
+    require(x.dim() <= TensorMetadata::kMaxDims, "the tensor has over 64 dimensions; reshape it");
+    metadata = {x.scalar_type(), format_of(x), x.is_cpu(), x.dim(), {}};
+    std::copy(x.sizes().begin(), x.sizes().end(), metadata.shape.begin());
+  }
+  call.host().broadcast(call.fingerprint(), bytes, root);
+  return metadata;
+}
+
+Tensor broadcast_(CallContext& call, const Tensor& x, int root) {
+  describe(call, x);
+  describe_root(call, root);
+  const bool is_root = call.rank() == root;
+  if (!is_root) check_writable(x);
+  const Tensor values = is_root || is_dense(x) ? dense(x) : new_like(x, x.sizes());
+  call.transport_for(x).broadcast(call.fingerprint(), values, root);
+  return is_root ? x : write_back(x, values);
+}
+
+Tensor scatter(CallContext& call, const Tensor& x, int64_t dim, int root,
+               const OptionalPartition& partition) {
+  describe_root(call, root);
+  const TensorMetadata metadata = broadcast_metadata(call, x, root);
+  const at::IntArrayRef shape(metadata.shape.data(), metadata.dims);
+  dim = wrap_dim(dim, shape);
+  call.signature.dims = {dim};
+  const Partition parts = partition_to_split(partition, shape[dim], call.size());
+  describe_partition(call, parts);
+
+  const bool is_root = call.rank() == root;
+  const auto options =
+      at::dtype(metadata.dtype).device(metadata.on_cpu ? at::kCPU : call.communicator.device());
+  const Tensor in = is_root ? dense(x) : at::empty(with_length(shape, dim, 0), options);
+  const int64_t length = parts.size(call.rank());
+  const auto sent = is_root ? parts.sizes() : std::vector<int64_t>(call.size());
+  const auto received = all_at(root, length, call.size());
+  const Tensor out = new_like(in, with_length(shape, dim, length));
+  call.transport_for(in).all_to_all(call.fingerprint(), in, {dim, sent}, out, {dim, received});
+  return in_format(out, metadata.format);
+}
+
+}  // namespace
+
+}  // namespace detail
+
+Tensor broadcast_(const Tensor& x, int root, const Group& group) {
+  return detail::run_sync("broadcast", group, detail::broadcast_, x, root);
+}
+
+Pending<> broadcast_async_(const Tensor& x, int root, const Group& group) {
+  return detail::run_async("broadcast", group, detail::broadcast_, x, root);
+}
+
+Tensor scatter(const Tensor& x, int64_t dim, int root, const Group& group,
+               const OptionalPartition& partition) {
+  return detail::run_sync("scatter", group, detail::scatter, x, dim, root, partition);
+}
+
+Pending<> scatter_async(const Tensor& x, int64_t dim, int root, const Group& group,
+                        const OptionalPartition& partition) {
+  return detail::run_async("scatter", group, detail::scatter, group.rank() == root ? x : Tensor(),
+                           dim, root, partition);
+}
+
+}  // namespace shardwise

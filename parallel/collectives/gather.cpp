@@ -1,0 +1,98 @@
+// all_gather, all_gather_list and gather. A gather is an all-to-all in which only the root
+// receives.
+
+#include <c10/util/accumulate.h>
+
+#include "memory/pooled_tensor.h"
+#include "parallel/collectives/call_steps.h"
+#include "parallel/collectives/gather.h"
+#include "shardwise/parallel/collectives.h"
+
+namespace shardwise {
+
+using at::Tensor;
+
+namespace detail {
+namespace {
+
+Tensor all_gather(CallContext& call, const Tensor& x, int64_t dim,
+                  const OptionalPartition& partition) {
+  dim = describe_shard(call, x, dim);
+  const Partition parts = partition_to_join(call, partition, x.size(dim));
+  describe_partition(call, parts);
+  const Tensor out = new_like(x, with_length(x.sizes(), dim, parts.total()));
+  call.transport_for(x).all_gather(call.fingerprint(), dense(x), out, {dim, parts.sizes()});
+  return in_format(out, format_of(x));
+}
+
+Tensor gather(CallContext& call, const Tensor& x, int64_t dim, int root,
+              const OptionalPartition& partition) {
+  dim = describe_shard(call, x, dim);
+  describe_root(call, root);
+  const Partition parts = partition_to_join(call, partition, x.size(dim));
+  describe_partition(call, parts);
+  const bool is_root = call.rank() == root;
+  const auto sent = all_at(root, x.size(dim), call.size());
+  const auto received = is_root ? parts.sizes() : std::vector<int64_t>(call.size());
+  const Tensor out = new_like(x, with_length(x.sizes(), dim, is_root ? parts.total() : 0));
+  call.transport_for(x).all_to_all(call.fingerprint(), dense(x), {dim, sent}, out, {dim, received});
+  return is_root ? in_format(out, format_of(x)) : Tensor();
+}
+
+}  // namespace
+
+std::vector<Tensor> all_gather_list(CallContext& call, const Tensor& x) {
+  describe(call, x);
+  call.signature.shape.reset();
+  const auto dims = gather_number(call, x.dim());
+  const auto numbers = gather_numbers(call, x.sizes(), dims);
+  std::vector<at::IntArrayRef> shapes;
+  std::vector<int64_t> counts;
+  size_t offset = 0;
+  for (const int64_t count : dims) {
+    shapes.push_back(at::IntArrayRef(numbers).slice(offset, count));
+    counts.push_back(c10::multiply_integers(shapes.back()));
+    offset += count;
+  }
+
+  const Tensor flat = new_like(x, {c10::sum_integers(counts)});
+  call.transport_for(x).all_gather(call.fingerprint(), dense(x).view(-1), flat, {0, counts});
+  std::vector<Tensor> parts = flat.split_with_sizes(counts);
+  for (size_t rank = 0; rank < parts.size(); ++rank) {
+    const auto format = dims[rank] == x.dim() ? format_of(x) : at::MemoryFormat::Contiguous;
+    parts[rank] = parts[rank].view(shapes[rank]).clone(format);
+  }
+  return parts;
+}
+
+}  // namespace detail
+
+Tensor all_gather(const Tensor& x, int64_t dim, const Group& group,
+                  const OptionalPartition& partition) {
+  return detail::run_sync("all_gather", group, detail::all_gather, x, dim, partition);
+}
+
+Pending<> all_gather_async(const Tensor& x, int64_t dim, const Group& group,
+                           const OptionalPartition& partition) {
+  return detail::run_async("all_gather", group, detail::all_gather, x, dim, partition);
+}
+
+std::vector<Tensor> all_gather_list(const Tensor& x, const Group& group) {
+  return detail::run_sync("all_gather_list", group, detail::all_gather_list, x);
+}
+
+Pending<std::vector<Tensor>> all_gather_list_async(const Tensor& x, const Group& group) {
+  return detail::run_async("all_gather_list", group, detail::all_gather_list, x);
+}
+
+Tensor gather(const Tensor& x, int64_t dim, int root, const Group& group,
+              const OptionalPartition& partition) {
+  return detail::run_sync("gather", group, detail::gather, x, dim, root, partition);
+}
+
+Pending<> gather_async(const Tensor& x, int64_t dim, int root, const Group& group,
+                       const OptionalPartition& partition) {
+  return detail::run_async("gather", group, detail::gather, x, dim, root, partition);
+}
+
+}  // namespace shardwise
