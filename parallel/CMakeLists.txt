@@ -25,4 +25,5 @@ target_sources(shardwise PRIVATE
   losses/row_losses.cpp
   losses/vocabulary.cpp
   sharding/placement.cpp
+  sharding/replicas.cpp
   sharding/split.cpp)

@@ -2,7 +2,7 @@
 
 #include "layers/model/model_tensors.h"
 #include "parallel/groups/call_signature.h"
-#include "parallel/sharding/split.h"
+#include "parallel/sharding/replicas.h"
 #include "shardwise/layers/model_state.h"
 #include "shardwise/parallel/collectives.h"
 #include "util/text.h"
@@ -33,18 +33,15 @@ std::string find_drift(const std::vector<detail::ModelTensor>& tensors,
   for (const auto& entry : tensors) {
     const detail::CallScope name(entry.name());
     const at::Tensor own = entry.tensor.detach();
-    at::Tensor first;
-    int first_rank = groups.world().rank();
-    for (const Group& axis : groups.axes()) {
-      if (detail::is_split_over(entry.placement, axis)) continue;
-      first = broadcast_(first.defined() ? first : own.clone(), 0, axis);
-      first_rank -= axis.ranks()[axis.rank()] - axis.ranks().front();
-    }
-    if (!first.defined() || !finding.empty()) continue;
+    const detail::Replicas replicas(entry.placement, groups);
+    if (replicas.count() == 1) continue;
+    const at::Tensor first = own.clone();
+    for (const Group& axis : replicas.axes()) broadcast_(first, 0, axis);
+    if (!finding.empty()) continue;
     if (const auto distance = drift(own, first, tolerance)) {
       finding = concat(entry.is_parameter ? "the parameter `" : "the buffer `", entry.name(),
-                       "` on rank ", groups.world().rank(), " differs from rank ", first_rank,
-                       "'s by up to ", *distance);
+                       "` on rank ", groups.world().rank(), " differs from rank ",
+                       replicas.first_holder(groups.world().rank()), "'s by up to ", *distance);
     }
   }
   return finding;

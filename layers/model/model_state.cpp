@@ -9,7 +9,7 @@
 #include "layers/model/path_labels.h"
 #include "parallel/collectives/rng_state.h"
 #include "parallel/groups/call_signature.h"
-#include "parallel/sharding/split.h"
+#include "parallel/sharding/replicas.h"
 #include "shardwise/parallel/collectives.h"
 
 namespace shardwise {
@@ -40,13 +40,13 @@ void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
   const auto tensors = detail::model_tensors(model);
   detail::check_same_model(tensors, groups);
   detail::label_with_paths(model, groups);
-  // Axis by axis, each rank ends with the values of the rank that is first on all of them.
+  for (const auto& entry : tensors) {
+    const detail::CallScope name(entry.name());
+    const detail::Replicas replicas(entry.placement, groups);
+    // After a broadcast along each axis in turn, every rank has the first replica's values.
+    for (const Group& axis : replicas.axes()) broadcast_(entry.tensor, 0, axis);
+  }
   for (const Group& axis : groups.axes()) {
-    for (const auto& entry : tensors) {
-      if (detail::is_split_over(entry.placement, axis)) continue;
-      const detail::CallScope name(entry.name());
-      broadcast_(entry.tensor, 0, axis);
-    }
     if (axis.name() == "data") continue;  // copies of the model draw their own noise
     const detail::RngState random({groups.device()});
     random.broadcast(axis);

@@ -101,12 +101,6 @@ int common_ranks(const Group& one, const Group& other) {
   }));
 }
 
-bool is_split_over(const Placement& placement, const Group& axis) {
-  return std::any_of(placement.begin(), placement.end(), [&](const Split& split) {
-    return common_ranks(axis, split.group) == axis.size();
-  });
-}
-
 std::string describe(const Placement& placement) {
   std::vector<std::string> splits;
   for (const Split& split : placement) {

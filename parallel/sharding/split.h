@@ -34,9 +34,6 @@ std::vector<int64_t> whole_shape(at::IntArrayRef local, const Placement& placeme
 /// How many ranks are in both groups. More than one means that they share an axis.
 int common_ranks(const Group& one, const Group& other);
 
-/// Whether some split divides the tensor along the grid's `axis`.
-bool is_split_over(const Placement& placement, const Group& axis);
-
 /// "replicated", or "dim 0 over tensor [3, 2]".
 std::string describe(const Placement& placement);
 

@@ -7,11 +7,6 @@
 #include "util/text.h"
 
 namespace shardwise::detail {
-namespace {
-
-int stride_of(const Group& axis) { return axis.ranks()[1] - axis.ranks()[0]; }
-
-}  // namespace
 
 // If a program saves on one rank only, the other ranks are in a barrier on the world, or in the
 // next step's first call on some axis. A barrier on each of these groups turns that into a
@@ -58,12 +53,6 @@ at::Tensor gather_from_all_ranks(const at::Tensor& x, const ProcessGroupManager&
   at::Tensor all = x.unsqueeze(0);
   for (const Group& axis : groups.axes()) all = all_gather(all, 0, axis);
   return all;
-}
-
-int coordinate_of(int rank, const Group& axis) { return rank / stride_of(axis) % axis.size(); }
-
-int first_along(int rank, const Group& axis) {
-  return rank - coordinate_of(rank, axis) * stride_of(axis);
 }
 
 }  // namespace shardwise::detail

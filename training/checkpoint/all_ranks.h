@@ -18,9 +18,4 @@ void on_all_ranks(const ProcessGroupManager& groups, const std::function<void()>
 /// `[world size, ...]`: every rank's `x`, which has one shape on all.
 at::Tensor gather_from_all_ranks(const at::Tensor& x, const ProcessGroupManager& groups);
 
-/// Where any world rank lies along one of the manager's `axes()`.
-int coordinate_of(int rank, const Group& axis);
-/// The world rank that is first along `axis`, and otherwise lies where `rank` does.
-int first_along(int rank, const Group& axis);
-
 }  // namespace shardwise::detail

@@ -1,6 +1,6 @@
 #include "training/checkpoint/replica_drift.h"
 
-#include "parallel/sharding/split.h"
+#include "parallel/sharding/replicas.h"
 #include "training/checkpoint/all_ranks.h"
 
 namespace shardwise::detail {
@@ -15,13 +15,13 @@ std::string_view bytes_of_packed(const at::Tensor& packed) {
 
 std::vector<int> find_drifted_ranks(const std::vector<ModelTensor>& tensors,
                                     const ProcessGroupManager& groups) {
-  std::vector<std::vector<Group>> replica_axes(tensors.size(), groups.axes());
+  std::vector<Replicas> replicas;
+  replicas.reserve(tensors.size());
+  for (const ModelTensor& entry : tensors) replicas.emplace_back(entry.placement, groups);
   const at::Tensor mine = at::zeros({std::ssize(tensors)}, at::kLong);
   on_all_ranks(groups, [&] {
     for (size_t i = 0; i < tensors.size(); ++i) {
-      std::erase_if(replica_axes[i],
-                    [&](const Group& axis) { return is_split_over(tensors[i].placement, axis); });
-      if (replica_axes[i].empty()) continue;
+      if (replicas[i].count() == 1) continue;
       const size_t hash =
           std::hash<std::string_view>()(bytes_of_packed(packed_on_host(tensors[i].tensor)));
       mine.data_ptr<int64_t>()[i] = static_cast<int64_t>(hash);
@@ -33,9 +33,7 @@ std::vector<int> find_drifted_ranks(const std::vector<ModelTensor>& tensors,
   std::vector<int> drifted(tensors.size());
   for (int64_t i = 0; i < std::ssize(tensors); ++i) {
     for (int rank = groups.world().size() - 1; rank > 0; --rank) {
-      int first = rank;
-      for (const Group& axis : replica_axes[i]) first = first_along(first, axis);
-      if (hashes[rank][i] != hashes[first][i]) drifted[i] = rank;
+      if (hashes[rank][i] != hashes[replicas[i].first_holder(rank)][i]) drifted[i] = rank;
     }
   }
   return drifted;

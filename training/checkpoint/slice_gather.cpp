@@ -2,9 +2,9 @@
 
 #include <map>
 
+#include "parallel/sharding/replicas.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/parallel/collectives.h"
-#include "training/checkpoint/all_ranks.h"
 
 namespace shardwise::detail {
 namespace {
@@ -64,21 +64,14 @@ at::Tensor join_along(const at::Tensor& part, const Split& split, const Slice& s
 
 at::Tensor gather_slice(const ModelTensor& tensor, const Slice& slice, int writer,
                         const ProcessGroupManager& groups) {
-  // Whether `rank` lies where the writer does on all the axes that `counts` picks.
-  const auto is_in_line = [&](int rank, const auto& counts) {
-    return std::all_of(groups.axes().begin(), groups.axes().end(), [&](const Group& axis) {
-      return coordinate_of(rank, axis) == coordinate_of(writer, axis) || !counts(axis);
-    });
-  };
-  if (!is_in_line(groups.world().rank(),
-                  [&](const Group& axis) { return !is_split_over(tensor.placement, axis); })) {
-    return {};
-  }
+  if (!Replicas(tensor.placement, groups).in_same_replica(groups.world().rank(), writer)) return {};
   at::Tensor part = own_part(tensor, slice);
   for (const Split& split : tensor.placement) {
     const auto& members = split.group.ranks();
+    // The root is the member whose shard along this split is the writer's.
+    const Replicas of_split({split}, groups);
     const auto root = std::find_if(members.begin(), members.end(), [&](int rank) {
-      return is_in_line(rank, [&](const Group& axis) { return is_split_over({split}, axis); });
+      return of_split.first_holder(rank) == of_split.first_holder(writer);
     });
     part = join_along(part, split, slice, static_cast<int>(root - members.begin()));
     if (!part.defined()) break;

@@ -5,6 +5,7 @@
 
 #include "parallel/collectives/sparse_sum.h"
 #include "parallel/groups/call_signature.h"
+#include "parallel/sharding/replicas.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/parallel/collectives.h"
 #include "util/text.h"
@@ -57,7 +58,8 @@ Parameters replicated_over_data(ModuleRef model, const ProcessGroupManager& grou
   refuse_id_dependent_options(model.get(), groups.data());
   Parameters parameters = model_parameters(model);
   for (const ModelTensor& entry : parameters) {
-    if (groups.data().size() == 1 || !is_split_over(entry.placement, groups.data())) continue;
+    if (groups.data().size() == 1 || Replicas(entry.placement, groups).spans(groups.data()))
+      continue;
     throw ConfigError(concat("`", entry.name(), "` is split over `data` (",
                              describe(entry.placement),
                              "), so its gradient cannot be averaged there; split it over a model "

@@ -5,7 +5,7 @@
 
 #include "layers/model/model_tensors.h"
 #include "parallel/groups/communicator.h"
-#include "parallel/sharding/split.h"
+#include "parallel/sharding/replicas.h"
 #include "shardwise/parallel/collectives.h"
 #include "shardwise/training/gradients.h"
 #include "util/text.h"
@@ -15,9 +15,8 @@ namespace {
 
 /// Whether this rank holds the first replica of its part, which is the one that counts.
 bool is_first_replica(const Placement& placement, const ProcessGroupManager& groups) {
-  return std::all_of(groups.axes().begin(), groups.axes().end(), [&](const Group& axis) {
-    return axis.rank() == 0 || detail::is_split_over(placement, axis);
-  });
+  const int rank = groups.world().rank();
+  return detail::Replicas(placement, groups).first_holder(rank) == rank;
 }
 
 at::Tensor norm_of(const at::Tensor& values, double p) {

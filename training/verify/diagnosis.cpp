@@ -3,7 +3,7 @@
 #include <iomanip>
 #include <map>
 
-#include "parallel/sharding/split.h"
+#include "parallel/sharding/replicas.h"
 #include "shardwise/parallel/collectives.h"
 #include "util/text.h"
 
@@ -49,9 +49,8 @@ GradientDiagnosis::GradientDiagnosis(const ProcessGroupManager& groups, double t
       loss_is_right_(loss_is_right) {}
 
 double GradientDiagnosis::total(const Tensor& values, const Placement& placement) const {
-  double replicas = groups_.world().size();
-  for (const Split& split : placement) replicas /= split.group.size();
-  return all_reduce(values.sum(), groups_.world()).item<double>() / replicas;
+  return all_reduce(values.sum(), groups_.world()).item<double>() /
+         Replicas(placement, groups_).count();
 }
 
 std::string GradientDiagnosis::explain_scale(double scale) const {
@@ -102,8 +101,8 @@ std::string GradientDiagnosis::problem(const ModelTensor& parameter, const Tenso
 
   std::vector<std::string> uneven;
   Tensor summed = found;
-  for (const Group& axis : groups_.axes()) {
-    if (is_split_over(placement, axis)) continue;
+  const Replicas replicas(placement, groups_);
+  for (const Group& axis : replicas.axes()) {
     if (norm(found - all_reduce(found, axis, ReduceOp::Mean)) <= allowed) continue;
     uneven.push_back(axis.name());
     summed = all_reduce(summed, axis);

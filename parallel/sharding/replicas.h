@@ -1,0 +1,37 @@
+#pragma once
+
+#include <vector>
+
+#include "shardwise/layers/placement.h"
+#include "shardwise/parallel/process_group_manager.h"
+
+namespace shardwise::detail {
+
+/// Where a tensor lives on the grid of ranks. Along each axis it is either split, so that the ranks
+/// hold different shards, or replicated, so that they hold the same values. A replica is one whole
+/// copy of the tensor: the shards of ranks that differ only along the split axes.
+///
+/// Every whole-model call asks this class, and none works it out from the placement itself.
+/// Ranks are world ranks here.
+class Replicas {
+ public:
+  Replicas(const Placement& placement, const ProcessGroupManager& groups);
+
+  /// The axes of more than one rank over which the tensor is replicated, fastest first.
+  const std::vector<Group>& axes() const { return axes_; }
+  /// Whether `axis` is one of them.
+  bool spans(const Group& axis) const;
+  /// How many replicas there are.
+  int count() const;
+
+  /// The lowest rank that holds the same shard as `rank`. That rank is part of the first replica.
+  int first_holder(int rank) const;
+  bool in_same_replica(int one, int other) const {
+    return one - first_holder(one) == other - first_holder(other);
+  }
+
+ private:
+  std::vector<Group> axes_;
+};
+
+}  // namespace shardwise::detail
