@@ -6,6 +6,7 @@
 #include "layers/unfilled.h"
 #include "parallel/collectives/arguments.h"
 #include "parallel/groups/communicator.h"
+#include "parallel/sharding/split.h"
 #include "shardwise/layers/skip_init.h"
 #include "shardwise/parallel/primitives.h"
 
@@ -76,16 +77,13 @@ void EmbeddingImpl::reset_parameters() {
   constexpr int64_t kBlock = 1 << 18;
   const torch::NoGradGuard no_grad;
   const int64_t total = options.num_embeddings() * options.embedding_dim();
-  const int64_t mine = partition().offset(group().rank()) * options.embedding_dim();
+  const detail::Run mine{partition().offset(group().rank()) * options.embedding_dim(), 0,
+                         weight.numel()};
   const at::Tensor buffer = at::empty({std::min(total, kBlock + 16)}, weight.dtype());
   for (int64_t first = 0; first < total;) {
     const int64_t length = total - first < kBlock + 16 ? total - first : kBlock;
-    buffer.narrow(0, 0, length).normal_();
-    const int64_t start = std::max(first, mine);
-    const int64_t count = std::min(first + length, mine + weight.numel()) - start;
-    if (count > 0) {
-      weight.view(-1).narrow(0, start - mine, count).copy_(buffer.narrow(0, start - first, count));
-    }
+    const at::Tensor block = buffer.narrow(0, 0, length).normal_();
+    detail::copy_runs(block, 0, first, {mine}, weight.view(-1));
     first += length;
   }
   if (const auto row = local_padding_row()) weight[*row].zero_();

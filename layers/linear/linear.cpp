@@ -36,16 +36,10 @@ void draw_part(const Tensor& local, int64_t rows, int64_t columns, const Split& 
   for (int64_t first = 0; first < rows; first += block_rows) {
     const Tensor block = buffer.narrow(0, 0, std::min(block_rows, rows - first));
     draw(block);
-    for (const detail::Run& run : runs) {
-      if (split.dim == 1) {
-        local.narrow(0, first, block.size(0)).copy_(block.narrow(1, run.whole, run.length));
-        continue;
-      }
-      const int64_t start = std::max(first, run.whole);
-      const int64_t length = std::min(first + block.size(0), run.whole + run.length) - start;
-      if (length <= 0) continue;
-      local.narrow(0, run.local + start - run.whole, length)
-          .copy_(block.narrow(0, start - first, length));
+    if (split.dim == 0) {
+      detail::copy_runs(block, 0, first, runs, local);
+    } else {
+      detail::copy_runs(block, 1, 0, runs, local.narrow(0, first, block.size(0)));
     }
   }
 }

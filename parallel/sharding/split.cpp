@@ -59,6 +59,13 @@ std::vector<Run> runs_of(const Split& split, int rank) {
   return runs;
 }
 
+void copy_runs(const at::Tensor& slice, int64_t dim, int64_t start, const std::vector<Run>& runs,
+               const at::Tensor& shard) {
+  for (const Run& run : clip_runs(runs, start, slice.size(dim))) {
+    shard.narrow(dim, run.local, run.length).copy_(slice.narrow(dim, run.whole, run.length));
+  }
+}
+
 at::Tensor unfuse(const at::Tensor& joined, int64_t dim, const Split& split) {
   const size_t segments = split.segments.size();
   const auto ranks = static_cast<size_t>(split.group.size());

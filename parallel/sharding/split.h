@@ -2,20 +2,19 @@
 
 #include <vector>
 
+#include "parallel/sharding/run.h"
 #include "shardwise/layers/placement.h"
 
 // Where a rank's part of a split dimension lies.
 namespace shardwise::detail {
 
-/// `length` indices that start at `whole` in the whole tensor, and at `local` in a rank's part.
-struct Run {
-  int64_t whole;
-  int64_t local;
-  int64_t length;
-};
-
 /// The runs that `rank` holds, one for each segment.
 std::vector<Run> runs_of(const Split& split, int rank);
+
+/// `slice` is the unsharded tensor from `start` on, along `dim`. Copies the part of it that `runs`
+/// cover into `shard`.
+void copy_runs(const at::Tensor& slice, int64_t dim, int64_t start, const std::vector<Run>& runs,
+               const at::Tensor& shard);
 
 /// Puts the ranks' parts, joined in rank order along `dim`, into the whole tensor's order.
 /// Differentiable.

@@ -11,15 +11,7 @@ namespace {
 
 /// What `rank` holds of the window along the split. The runs follow each other in its own part.
 std::vector<Run> runs_within(const Split& split, int rank, const Slice& slice) {
-  const int64_t first = slice.starts[split.dim];
-  const int64_t end = first + slice.lengths[split.dim];
-  std::vector<Run> runs;
-  for (const Run& run : runs_of(split, rank)) {
-    const int64_t start = std::max(run.whole, first);
-    const int64_t length = std::min(run.whole + run.length, end) - start;
-    if (length > 0) runs.push_back({start, run.local + start - run.whole, length});
-  }
-  return runs;
+  return clip_runs(runs_of(split, rank), slice.starts[split.dim], slice.lengths[split.dim]);
 }
 
 int64_t total_length(const std::vector<Run>& runs) {

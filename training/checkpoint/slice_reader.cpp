@@ -97,11 +97,7 @@ void read_slices(const SafetensorsReader& reader, const TensorName& part, const 
 
   if (part.first_row) {
     const int64_t rows = reader.tensors().at(part.stored).shape.at(part.transpose ? 1 : 0);
-    for (Run& run : runs[0]) {
-      const int64_t start = std::max(run.whole, *part.first_row);
-      const int64_t end = std::min(run.whole + run.length, *part.first_row + rows);
-      run = {start - *part.first_row, run.local + start - run.whole, end - start};
-    }
+    runs[0] = clip_runs(runs[0], *part.first_row, rows);
   }
   if (part.transpose) {
     to = to.t();
