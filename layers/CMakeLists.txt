@@ -1,7 +1,6 @@
 target_sources(shardwise_core PRIVATE skip_init.cpp)
 
 target_sources(shardwise PRIVATE
-  archive.cpp
   dropout.cpp
   embedding.cpp
   gradient_sum.cpp
@@ -18,8 +17,8 @@ target_sources(shardwise PRIVATE
   model/path_labels.cpp
   model/shared_weights.cpp
   model/summary.cpp
-  sync_batch_norm.cpp
-  unfilled.cpp)
+  sharded_weight.cpp
+  sync_batch_norm.cpp)
 
 if(TARGET torch_cuda)
   add_library(shardwise_cuda OBJECT dropout_mask.cu)

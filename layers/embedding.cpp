@@ -1,13 +1,9 @@
 #include "shardwise/layers/embedding.h"
 
-#include "layers/archive.h"
-#include "layers/gradient_sum.h"
 #include "layers/labels.h"
-#include "layers/unfilled.h"
 #include "parallel/collectives/arguments.h"
 #include "parallel/groups/communicator.h"
 #include "parallel/sharding/split.h"
-#include "shardwise/layers/skip_init.h"
 #include "shardwise/parallel/primitives.h"
 
 namespace shardwise {
@@ -37,7 +33,9 @@ Split rows_over(const torch::nn::EmbeddingOptions& options, const Group& group) 
 
 EmbeddingImpl::EmbeddingImpl(torch::nn::EmbeddingOptions options_, const Group& group,
                              std::optional<int64_t> sequence_dim)
-    : options(std::move(options_)), split_(rows_over(options, group)), sequence_dim_(sequence_dim) {
+    : options(std::move(options_)),
+      sharded_(rows_over(options, group)),
+      sequence_dim_(sequence_dim) {
   if (options.padding_idx() && *options.padding_idx() < 0) {
     options.padding_idx(*options.padding_idx() + options.num_embeddings());
   }
@@ -50,9 +48,8 @@ EmbeddingImpl& EmbeddingImpl::operator=(const EmbeddingImpl& other) {
   Cloneable::operator=(other);
   Labelled::operator=(other);
   options = other.options;
-  split_ = other.split_;
+  sharded_ = other.sharded_;
   sequence_dim_ = other.sequence_dim_;
-  maybe_unfilled_ = other.maybe_unfilled_;
   weight.set_data(other.weight.detach());
   parameters_["weight"] = weight;
   return *this;
@@ -60,15 +57,13 @@ EmbeddingImpl& EmbeddingImpl::operator=(const EmbeddingImpl& other) {
 
 void EmbeddingImpl::reset() {
   if (options._weight().defined()) {
-    weight = register_parameter("weight", local_part(options._weight(), {split_}));
+    weight = register_parameter("weight", local_part(options._weight(), {sharded_.split()}));
     options._weight(at::Tensor());  // or every rank would keep the whole table
     return;
   }
   weight = register_parameter(
-      "weight", at::empty({partition().size(group().rank()), options.embedding_dim()}));
-  maybe_unfilled_ |= SkipInit::is_active();
-  if (SkipInit::is_active()) return detail::mark_unfilled(weight);
-  reset_parameters();
+      "weight", sharded_.empty_shard(options.num_embeddings(), options.embedding_dim()));
+  if (!sharded_.skip_init(weight)) reset_parameters();
 }
 
 void EmbeddingImpl::reset_parameters() {
@@ -89,7 +84,7 @@ void EmbeddingImpl::reset_parameters() {
   if (const auto row = local_padding_row()) weight[*row].zero_();
 }
 
-bool EmbeddingImpl::is_filled() const { return !maybe_unfilled_ || !detail::is_unfilled(weight); }
+bool EmbeddingImpl::is_filled() const { return sharded_.is_filled(weight); }
 
 std::optional<int64_t> EmbeddingImpl::local_padding_row() const {
   const int64_t row = options.padding_idx().value_or(-1) - partition().offset(group().rank());
@@ -98,11 +93,9 @@ std::optional<int64_t> EmbeddingImpl::local_padding_row() const {
 
 void EmbeddingImpl::split(const Group& group, std::optional<int64_t> sequence_dim) {
   if (this->group().size() > 1) throw ConfigError(embedding_label(options) + " is already split");
-  detail::check_not_summed_over(weight, group);
-  split_ = rows_over(options, group);
+  sharded_.shard(rows_over(options, group), weight);
   sequence_dim_ = sequence_dim;
   label() = {embedding_label(options), group};
-  detail::shrink_to_part(weight, split_);
 }
 
 void EmbeddingImpl::check_ids(const at::Tensor& ids) {
@@ -110,8 +103,7 @@ void EmbeddingImpl::check_ids(const at::Tensor& ids) {
     detail::check_tensor(ids);
     detail::require(ids.scalar_type() == at::kLong || ids.scalar_type() == at::kInt, "the ids are ",
                     ids.scalar_type(), "; give int64 or int32");
-    if (maybe_unfilled_) detail::require_filled(weight);
-    maybe_unfilled_ = false;
+    sharded_.require_filled(weight);
     detail::check_indices(ids, options.num_embeddings(), "id");
   } catch (const detail::InvalidArgument& invalid) {
     group().communicator().refuse("forward", invalid.what());
@@ -155,11 +147,11 @@ at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
 
 void EmbeddingImpl::save(torch::serialize::OutputArchive& archive) const {
   Module::save(archive);
-  detail::note_part(archive, split_);
+  sharded_.write_shard_id(archive);
 }
 
 void EmbeddingImpl::load(torch::serialize::InputArchive& archive) {
-  detail::check_part(archive, *this, split_, embedding_label(options));
+  sharded_.check_archive(archive, *this, embedding_label(options));
   Module::load(archive);
 }
 

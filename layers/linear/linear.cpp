@@ -4,17 +4,14 @@
 
 #include <cmath>
 
-#include "layers/archive.h"
 #include "layers/gradient_sum.h"
 #include "layers/labels.h"
 #include "layers/linear/linear_function.h"
 #include "layers/linear/linear_loss.h"
 #include "layers/linear/matmul.h"
-#include "layers/unfilled.h"
 #include "parallel/collectives/arguments.h"
 #include "parallel/groups/communicator.h"
 #include "parallel/sharding/split.h"
-#include "shardwise/layers/skip_init.h"
 #include "shardwise/parallel/primitives.h"
 
 namespace shardwise {
@@ -48,15 +45,11 @@ void draw_part(const Tensor& local, int64_t rows, int64_t columns, const Split& 
 
 void LinearBase::build(torch::nn::Module& module) {
   if (tied_to_) tied_to_->reset();  // a clone must be tied again, or it would silently train apart
-  std::vector<int64_t> shape = {spec_.out_features, spec_.in_features};
-  shape[spec_.split.dim] = partition().size(group().rank());
-  weight = module.register_parameter("weight", at::empty(shape));
-  bias = module.register_parameter("bias", spec_.has_bias ? at::empty({shape[0]}) : Tensor(),
+  weight = module.register_parameter(
+      "weight", spec_.sharded.empty_shard(spec_.out_features, spec_.in_features));
+  bias = module.register_parameter("bias", spec_.has_bias ? at::empty({weight.size(0)}) : Tensor(),
                                    /*requires_grad=*/spec_.has_bias);
-  maybe_unfilled_ |= SkipInit::is_active();
-  if (!SkipInit::is_active()) return reset_parameters();
-  detail::mark_unfilled(weight);
-  detail::mark_unfilled(bias);
+  if (!spec_.sharded.skip_init(weight, bias)) reset_parameters();
 }
 
 void LinearBase::assign(const LinearBase& other) {
@@ -69,7 +62,6 @@ void LinearBase::assign(const LinearBase& other) {
   bias = other.bias;
   Labelled::operator=(other);
   spec_ = other.spec_;
-  maybe_unfilled_ = other.maybe_unfilled_;
 }
 
 void LinearBase::tie(const Embedding& embedding) {
@@ -77,7 +69,7 @@ void LinearBase::tie(const Embedding& embedding) {
     return concat(at::IntArrayRef(detail::whole_shape(x.sizes(), placement)), " ",
                   placement[0].group.size() == 1 ? "whole" : detail::describe(placement));
   };
-  const std::string ours = describe_tensor(weight, {spec_.split});
+  const std::string ours = describe_tensor(weight, {spec_.sharded.split()});
   const std::string theirs =
       describe_tensor(embedding->weight, embedding->placements().at("weight"));
   if (ours != theirs) {
@@ -100,36 +92,33 @@ void LinearBase::reshape(detail::LinearSpec spec) {
     throw ConfigError(concat(spec_.label, " cannot become ", spec.label,
                              "; split a layer once, with its own sizes"));
   }
-  detail::check_not_summed_over(weight, spec.split.group);
+  spec_.sharded.shard(spec.sharded.split(), weight, bias);
+  spec.sharded = spec_.sharded;
   spec.has_bias = spec_.has_bias;
   spec_ = std::move(spec);
   label() = {spec_.label, group()};
-  detail::shrink_to_part(weight, spec_.split);
-  if (bias.defined() && spec_.is_column()) detail::shrink_to_part(bias, spec_.split);
 }
 
 void LinearBase::reset_parameters() {
   const torch::NoGradGuard no_grad;
   // A block has the whole layer's fan-in, so the stock rule gives it the stock bounds.
-  draw_part(weight, spec_.out_features, spec_.in_features, spec_.split,
+  draw_part(weight, spec_.out_features, spec_.in_features, spec_.sharded.split(),
             [](const Tensor& block) { torch::nn::init::kaiming_uniform_(block, std::sqrt(5)); });
   if (!bias.defined()) return;
   const double bound = 1 / std::sqrt(spec_.in_features);
   const Tensor whole = at::empty({spec_.out_features}, bias.dtype()).uniform_(-bound, bound);
-  bias.copy_(spec_.is_column() ? local_part(whole, {spec_.split}) : whole);
+  bias.copy_(spec_.is_column() ? local_part(whole, {spec_.sharded.split()}) : whole);
 }
 
-bool LinearBase::is_filled() const {
-  return !maybe_unfilled_ || !(detail::is_unfilled(weight) || detail::is_unfilled(bias));
-}
+bool LinearBase::is_filled() const { return spec_.sharded.is_filled(weight, bias); }
 
 int64_t LinearBase::local_pieces() const {
   return partition().size(group().rank()) / spec_.piece_size;
 }
 
 std::map<std::string, Placement> LinearBase::placements() const {
-  std::map<std::string, Placement> all = {{"weight", {spec_.split}}};
-  if (bias.defined() && spec_.is_column()) all["bias"] = {spec_.split};
+  std::map<std::string, Placement> all = {{"weight", {spec_.sharded.split()}}};
+  if (bias.defined() && spec_.is_column()) all["bias"] = {spec_.sharded.split()};
   return all;
 }
 
@@ -137,11 +126,7 @@ void LinearBase::check_input(const Tensor& input) {
   const int64_t width =
       spec_.is_column() || spec_.has_whole_io ? spec_.in_features : weight.size(1);
   try {
-    if (maybe_unfilled_) {
-      detail::require_filled(weight);
-      detail::require_filled(bias);
-      maybe_unfilled_ = false;
-    }
+    spec_.sharded.require_filled(weight, bias);
     detail::require(
         !tied_to_ || !tied_to_->expired(),
         "the embedding that it was tied to is gone, as after clone() when the two are not "
@@ -178,7 +163,7 @@ Tensor LinearBase::cross_entropy(const Tensor& input, const Tensor& target,
                            ? all_gather_with_grad(input, *spec_.sequence_dim, group())
                            : copy_to(input, group());
   try {
-    detail::require(spec_.is_column() && spec_.split.segments.size() <= 1,
+    detail::require(spec_.is_column() && spec_.sharded.split().segments.size() <= 1,
                     "the logits must come from a column layer without segments");
     detail::check_target(whole.sizes().slice(0, whole.dim() - 1), target, spec_.out_features,
                          options);
@@ -191,7 +176,7 @@ Tensor LinearBase::cross_entropy(const Tensor& input, const Tensor& target,
 Tensor LinearBase::compute_column(const Tensor& input) const {
   Tensor part = detail::column_matmul(input, spec_.sequence_dim, weight, bias, group());
   if (!spec_.has_whole_io) return part;
-  return detail::unfuse(gather_from(part, -1, group(), partition()), -1, spec_.split);
+  return detail::unfuse(gather_from(part, -1, group(), partition()), -1, spec_.sharded.split());
 }
 
 Tensor LinearBase::compute_row(const Tensor& input) const {
@@ -205,12 +190,12 @@ Tensor LinearBase::compute_row(const Tensor& input) const {
 }
 
 void LinearBase::note_part(torch::serialize::OutputArchive& archive) const {
-  detail::note_part(archive, spec_.split);
+  spec_.sharded.write_shard_id(archive);
 }
 
 void LinearBase::check_part(torch::serialize::InputArchive& archive,
                             const torch::nn::Module& module) const {
-  detail::check_part(archive, module, spec_.split, spec_.label);
+  spec_.sharded.check_archive(archive, module, spec_.label);
 }
 
 void LinearBase::print(std::ostream& stream) const {
@@ -223,8 +208,8 @@ void LinearBase::print(std::ostream& stream) const {
          << "ParallelLinear(in_features=" << spec_.in_features
          << ", out_features=" << spec_.out_features << ", bias=" << spec_.has_bias
          << ", group=" << group().name() << ", partition=" << partition();
-  if (!spec_.split.segments.empty())
-    stream << ", segments=" << at::IntArrayRef(spec_.split.segments);
+  if (!spec_.sharded.split().segments.empty())
+    stream << ", segments=" << at::IntArrayRef(spec_.sharded.split().segments);
   if (spec_.has_whole_io)
     stream << (spec_.is_column() ? ", gather_output=true" : ", input_is_parallel=false");
   if (spec_.sequence_dim) stream << ", sequence_dim=" << *spec_.sequence_dim;

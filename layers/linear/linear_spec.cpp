@@ -50,8 +50,8 @@ LinearSpec::LinearSpec(const ColumnParallelLinearOptions& options, const Group& 
       has_bias(options.bias()),
       label(linear_label(group.size() == 1 ? "Linear" : "ColumnParallelLinear", options)),
       piece_size(piece_size_of(out_features, options.pieces(), options.segments(), label)),
-      split{0, Partition::even(out_features, group.size(), out_features / piece_size), group,
-            options.segments()},
+      sharded(Split{0, Partition::even(out_features, group.size(), out_features / piece_size),
+                    group, options.segments()}),
       has_whole_io(options.gather_output()),
       sequence_dim(options.sequence_dim()) {}
 
@@ -61,7 +61,8 @@ LinearSpec::LinearSpec(const RowParallelLinearOptions& options, const Group& gro
       has_bias(options.bias()),
       label(linear_label("RowParallelLinear", options)),
       piece_size(piece_size_of(in_features, options.pieces(), {}, label)),
-      split{1, Partition::even(in_features, group.size(), in_features / piece_size), group},
+      sharded(
+          Split{1, Partition::even(in_features, group.size(), in_features / piece_size), group}),
       has_whole_io(!options.input_is_parallel()),
       sequence_dim(options.sequence_dim()) {}
 

@@ -42,7 +42,7 @@ std::string why_not(const Module& module) {
 template <typename Options>
 Change linear_change(Change change, LinearImpl& linear, const Options& options,
                      const Group& group) {
-  change.weight = detail::LinearSpec(options, group).split;
+  change.weight = detail::LinearSpec(options, group).sharded.split();
   change.apply = [&linear, options, group] { linear.split(options, group); };
   return change;
 }

@@ -8,6 +8,7 @@
 
 #include "shardwise/layers/label.h"
 #include "shardwise/layers/placement.h"
+#include "shardwise/layers/sharded_weight.h"
 
 namespace shardwise {
 
@@ -50,11 +51,13 @@ class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
   /// False for a table that was built under `SkipInit` and has no values yet.
   bool is_filled() const;
   /// The group that splits the rows.
-  const Group& group() const { return split_.group; }
+  const Group& group() const { return sharded_.group(); }
   /// Each rank's number of rows.
-  const Partition& partition() const { return split_.partition; }
+  const Partition& partition() const { return sharded_.split().partition; }
   /// The split of `weight`.
-  std::map<std::string, Placement> placements() const override { return {{"weight", {split_}}}; }
+  std::map<std::string, Placement> placements() const override {
+    return {{"weight", {sharded_.split()}}};
+  }
 
   /// What the layer was made with; the sizes are the whole table's.
   torch::nn::EmbeddingOptions options;
@@ -66,9 +69,8 @@ class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
   at::Tensor look_up(const at::Tensor& local_ids);
   std::optional<int64_t> local_padding_row() const;
 
-  Split split_;
+  detail::ShardedWeight sharded_;
   std::optional<int64_t> sequence_dim_;
-  bool maybe_unfilled_ = false;
 };
 /// A drop-in for `torch::nn::Embedding` that a plan can split.
 TORCH_MODULE(Embedding);

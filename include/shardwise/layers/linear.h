@@ -13,6 +13,7 @@
 #include "shardwise/layers/embedding.h"
 #include "shardwise/layers/label.h"
 #include "shardwise/layers/placement.h"
+#include "shardwise/layers/sharded_weight.h"
 
 namespace shardwise {
 
@@ -65,15 +66,15 @@ struct LinearSpec {
   int64_t in_features;
   int64_t out_features;
   bool has_bias;
-  std::string label;   // its kind and sizes
-  int64_t piece_size;  // along the split dimension, over all segments
-  Split split;         // of the weight: dim 0 for a column layer, 1 for a row layer
-  bool has_whole_io;   // a column layer's output, or a row layer's input, is not split
+  std::string label;      // its kind and sizes
+  int64_t piece_size;     // along the split dimension, over all segments
+  ShardedWeight sharded;  // split along dim 0 for a column layer, and dim 1 for a row layer
+  bool has_whole_io;      // a column layer's output, or a row layer's input, is not split
   std::optional<int64_t> sequence_dim;
 
   LinearSpec(const ColumnParallelLinearOptions& options, const Group& group);
   LinearSpec(const RowParallelLinearOptions& options, const Group& group);
-  bool is_column() const { return split.dim == 0; }
+  bool is_column() const { return sharded.split().dim == 0; }
 };
 
 }  // namespace detail
@@ -100,9 +101,9 @@ class LinearBase : public Sharded, public detail::Labelled {
   /// False for a layer that was built under `SkipInit` and has no values yet.
   bool is_filled() const;
   /// The group that splits the layer.
-  const Group& group() const { return spec_.split.group; }
+  const Group& group() const { return spec_.sharded.group(); }
   /// Each rank's length along the split dimension.
-  const Partition& partition() const { return spec_.split.partition; }
+  const Partition& partition() const { return spec_.sharded.split().partition; }
   /// How many of the pieces this rank holds; it may be none.
   int64_t local_pieces() const;
   /// The splits of `weight` and `bias`.
@@ -131,7 +132,6 @@ class LinearBase : public Sharded, public detail::Labelled {
 
   detail::LinearSpec spec_;
   std::optional<std::weak_ptr<EmbeddingImpl>> tied_to_;
-  bool maybe_unfilled_ = false;
 };
 
 /// `LinearBase` as a `torch::nn` module. Each form declares its own `forward`, or `Sequential::at`

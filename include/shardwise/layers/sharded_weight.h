@@ -1,0 +1,46 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/serialize/archive.h>
+
+#include <string>
+
+#include "shardwise/layers/placement.h"
+
+namespace shardwise::detail {
+
+/// What a Linear or an Embedding knows about its weight besides the values: how it is split, and
+/// whether it still has to be filled. The tensors themselves stay public members of the layer, so
+/// these calls take them as arguments. An undefined `bias` is skipped.
+class ShardedWeight {
+ public:
+  explicit ShardedWeight(Split split) : split_(std::move(split)) {}
+
+  const Split& split() const { return split_; }
+  const Group& group() const { return split_.group; }
+
+  /// This rank's shard of a `[rows, columns]` weight, without values.
+  at::Tensor empty_shard(int64_t rows, int64_t columns) const;
+  /// Takes `split` from now on, and cuts the whole `weight` and `bias` down to this rank's shards,
+  /// in place. Throws `ConfigError`, and changes nothing, if the weight is shared over that group.
+  void shard(Split split, const at::Tensor& weight, const at::Tensor& bias = {});
+
+  /// If a `SkipInit` lives, marks the tensors as unfilled and returns true.
+  bool skip_init(const at::Tensor& weight, const at::Tensor& bias = {});
+  bool is_filled(const at::Tensor& weight, const at::Tensor& bias = {}) const;
+  /// Throws `InvalidArgument` unless they are filled. After it has passed once, it reads no value.
+  void require_filled(const at::Tensor& weight, const at::Tensor& bias = {});
+
+  /// For `torch::save`, which sees only this rank's shards: records which shards those are.
+  void write_shard_id(torch::serialize::OutputArchive& archive) const;
+  /// For `torch::load`: throws `CheckpointError` unless the archive holds the same shards, in the
+  /// shapes that `layer` has. `label` names the layer in the error.
+  void check_archive(torch::serialize::InputArchive& archive, const torch::nn::Module& layer,
+                     const std::string& label) const;
+
+ private:
+  Split split_;
+  bool maybe_unfilled_ = false;
+};
+
+}  // namespace shardwise::detail

@@ -1,0 +1,115 @@
+#include "shardwise/layers/sharded_weight.h"
+
+#include <ATen/Functions.h>
+
+#include <cmath>
+
+#include "layers/gradient_sum.h"
+#include "shardwise/layers/skip_init.h"
+#include "util/require.h"
+
+namespace shardwise::detail {
+namespace {
+
+// An unfilled parameter has a NaN as its first value, and no other value written. That mark
+// survives `to` and `clone`, and any way of filling the parameter removes it.
+
+bool has_values(const at::Tensor& parameter) {
+  return parameter.defined() && parameter.numel() > 0;
+}
+
+at::Tensor first_value(const at::Tensor& parameter) {
+  return parameter.detach().as_strided({}, {});
+}
+
+void mark_unfilled(const at::Tensor& parameter) {
+  if (has_values(parameter)) first_value(parameter).fill_(NAN);
+}
+
+bool is_unfilled(const at::Tensor& parameter) {
+  return has_values(parameter) && first_value(parameter).isnan().item<bool>();
+}
+
+at::Tensor empty_shard_of(std::vector<int64_t> shape, const Split& split,
+                          at::TensorOptions options) {
+  shape[split.dim] = split.partition.size(split.group.rank());
+  return at::empty(shape, options);
+}
+
+void keep_shard(const at::Tensor& parameter, const Split& split) {
+  // A tied parameter has already been cut, by the other layer.
+  if (split.group.size() == 1 || parameter.size(split.dim) != split.partition.total()) return;
+  parameter.mutable_grad().reset();
+  if (!is_unfilled(parameter)) return parameter.set_data(local_part(parameter, {split}));
+  parameter.set_data(empty_shard_of(parameter.sizes().vec(), split, parameter.options()));
+  mark_unfilled(parameter);
+}
+
+// Users' archives hold this key and these words, so they must never change.
+constexpr const char* kShardKey = "shardwise_part";
+constexpr const char* kWholeLayer = "the whole layer";
+
+std::string shard_id(const Split& split) {
+  if (split.group.size() == 1) return kWholeLayer;
+  return concat("part ", split.group.rank(), " of ", split.partition, " along dim ", split.dim,
+                split.segments.size() > 1 ? " fused " + join(split.segments, ":") : "");
+}
+
+}  // namespace
+
+at::Tensor ShardedWeight::empty_shard(int64_t rows, int64_t columns) const {
+  return empty_shard_of({rows, columns}, split_, {});
+}
+
+void ShardedWeight::shard(Split split, const at::Tensor& weight, const at::Tensor& bias) {
+  check_not_summed_over(weight, split.group);
+  split_ = std::move(split);
+  keep_shard(weight, split_);
+  // A bias has one value for each row of the weight, so it is split only when the rows are.
+  if (bias.defined() && split_.dim == 0) keep_shard(bias, split_);
+}
+
+bool ShardedWeight::skip_init(const at::Tensor& weight, const at::Tensor& bias) {
+  if (!SkipInit::is_active()) return false;
+  maybe_unfilled_ = true;
+  mark_unfilled(weight);
+  mark_unfilled(bias);
+  return true;
+}
+
+bool ShardedWeight::is_filled(const at::Tensor& weight, const at::Tensor& bias) const {
+  return !maybe_unfilled_ || !(is_unfilled(weight) || is_unfilled(bias));
+}
+
+void ShardedWeight::require_filled(const at::Tensor& weight, const at::Tensor& bias) {
+  if (!maybe_unfilled_) return;
+  require(
+      is_filled(weight, bias),
+      "the layer was built under SkipInit and never filled; load it, or call reset_parameters()");
+  maybe_unfilled_ = false;
+}
+
+void ShardedWeight::write_shard_id(torch::serialize::OutputArchive& archive) const {
+  if (group().size() > 1) archive.write(kShardKey, c10::IValue(shard_id(split_)));
+}
+
+void ShardedWeight::check_archive(torch::serialize::InputArchive& archive,
+                                  const torch::nn::Module& layer, const std::string& label) const {
+  c10::IValue id;
+  const std::string saved = archive.try_read(kShardKey, id) ? id.toStringRef() : kWholeLayer;
+  if (saved != shard_id(split_)) {
+    throw CheckpointError(concat("torch::load into ", label, ": the file holds ", saved,
+                                 ", but this rank holds ", shard_id(split_),
+                                 "; use sw::save and sw::load, which suit any layout"));
+  }
+  for (const auto& parameter : layer.named_parameters(/*recurse=*/false)) {
+    at::Tensor stored;
+    archive.read(parameter.key(), stored);
+    if (stored.sizes() == parameter->sizes()) continue;
+    throw CheckpointError(concat("torch::load into ", label, ": `", parameter.key(),
+                                 "` has the shape ", stored.sizes(), " in the file, but ",
+                                 parameter->sizes(), " here; build the layer as it was saved"));
+  }
+}
+
+}  // namespace shardwise::detail
