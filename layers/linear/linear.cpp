@@ -8,7 +8,6 @@
 #include "layers/labels.h"
 #include "layers/linear/linear_function.h"
 #include "layers/linear/linear_loss.h"
-#include "layers/linear/matmul.h"
 #include "parallel/collectives/arguments.h"
 #include "parallel/groups/communicator.h"
 #include "parallel/sharding/split.h"
@@ -150,7 +149,7 @@ void LinearBase::check_input(const Tensor& input) {
 Tensor LinearBase::compute(const Tensor& input) {
   const detail::LayerScope scope(label(), group(), input);
   check_input(input);
-  if (group().size() == 1) return at::linear(input, weight, bias);
+  if (group().size() == 1) return detail::local_linear(input, weight, bias, group());
   return spec_.is_column() ? compute_column(input) : compute_row(input);
 }
 
@@ -174,14 +173,14 @@ Tensor LinearBase::cross_entropy(const Tensor& input, const Tensor& target,
 }
 
 Tensor LinearBase::compute_column(const Tensor& input) const {
-  Tensor part = detail::column_matmul(input, spec_.sequence_dim, weight, bias, group());
+  Tensor part = detail::column_linear(input, weight, bias, group(), spec_.sequence_dim);
   if (!spec_.has_whole_io) return part;
   return detail::unfuse(gather_from(part, -1, group(), partition()), -1, spec_.sharded.split());
 }
 
 Tensor LinearBase::compute_row(const Tensor& input) const {
   const Tensor part = spec_.has_whole_io ? split_to(input, -1, group(), partition()) : input;
-  const Tensor partial = detail::local_matmul(part, weight);
+  const Tensor partial = detail::local_linear(part, weight, /*bias=*/{}, group());
   Tensor sum = spec_.sequence_dim ? reduce_scatter_with_grad(partial, *spec_.sequence_dim, group())
                                   : reduce_from(partial, group());
   if (!bias.defined()) return sum;

@@ -1,5 +1,6 @@
 #include "layers/linear/linear_function.h"
 
+#include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "layers/linear/autocast.h"
@@ -12,100 +13,172 @@ namespace shardwise::detail {
 namespace {
 
 using at::Tensor;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
 
-/// A message that has been started. Calling it gives the result.
-using Arriving = std::function<Tensor()>;
+/// The result of a collective that may still be running. Calling it waits for the result.
+using Future = std::function<Tensor()>;
 
-/// How the input and its gradient travel.
-struct ColumnInput : torch::CustomClassHolder {
-  ColumnInput(int64_t dim, const Group& group, OptionalPartition sequence)
+Future ready(Tensor result) {
+  return [result = std::move(result)] { return result; };
+}
+Future when_done(Pending<> pending) {
+  return [pending = std::move(pending)] { return pending.wait(); };
+}
+
+/// A column layer's collectives on its input and on the input's gradient.
+struct InputCollectives : torch::CustomClassHolder {
+  InputCollectives(int64_t dim, const Group& group, OptionalPartition sequence)
       : dim(dim), group(group), sequence(std::move(sequence)) {}
 
-  /// Background calls are not differentiable, so higher derivatives do without.
+  /// Async calls are not differentiable, so a backward pass that builds a graph does not use them.
   bool overlaps() const { return group.communicator().overlaps() && !c10::GradMode::is_enabled(); }
 
-  Arriving whole(const Tensor& x) const {
-    if (sequence && overlaps())
-      return [pending = all_gather_async(x, dim, group, sequence)] { return pending.wait(); };
-    return [all = sequence ? all_gather_with_grad(x, dim, group, sequence) : copy_to(x, group)] {
-      return all;
-    };
+  /// The whole input, from what this rank was given.
+  Future gather(const Tensor& x) const {
+    if (!sequence) return ready(copy_to(x, group));
+    return overlaps() ? when_done(all_gather_async(x, dim, group, sequence))
+                      : ready(all_gather_with_grad(x, dim, group, sequence));
   }
 
-  Arriving summed(const Tensor& partial) const {
-    if (overlaps()) {
-      return [pending = sequence ? reduce_scatter_async(partial, dim, group, sequence)
-                                 : all_reduce_async_(partial, group)] { return pending.wait(); };
+  /// The gradient of what this rank was given, from its partial gradient of the whole input.
+  Future reduce(const Tensor& partial) const {
+    if (!sequence) {
+      return overlaps() ? when_done(all_reduce_async_(partial, group))
+                        : ready(reduce_from(partial, group));
     }
-    return [sum = sequence ? reduce_scatter_with_grad(partial, dim, group, sequence)
-                           : reduce_from(partial, group)] { return sum; };
+    return overlaps() ? when_done(reduce_scatter_async(partial, dim, group, sequence))
+                      : ready(reduce_scatter_with_grad(partial, dim, group, sequence));
   }
 
   int64_t dim;
   Group group;
-  OptionalPartition sequence;
+  OptionalPartition sequence;  // each rank's length along `dim`; none if the input is whole
   std::string caller = CallScope::current();
 };
 
 /// All dimensions but the last as one. `reshape({-1, n})` is ambiguous for an empty tensor.
-Tensor as_rows(const Tensor& x) { return at::atleast_2d(x).flatten(0, -2); }
+Tensor as_rows(const Tensor& x) {
+  if (x.dim() == 2) return x;
+  return x.reshape({c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), x.size(-1)});
+}
 
-struct ColumnMatmul : torch::autograd::Function<ColumnMatmul> {
-  static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x,
-                        const Tensor& weight, const c10::intrusive_ptr<ColumnInput>& input,
-                        const std::optional<Tensor>& bias) {
-    context->save_for_backward({x, weight});
-    context->saved_data["input"] = c10::IValue::make_capsule(input);
-    context->saved_data["has_bias"] = bias.has_value();
-    const Arriving whole = input->whole(x);
-    // Detached from any view that `linear` made, so that callers may change it in place.
-    if (!input->sequence || !input->overlaps())
-      return at::linear(whole(), weight, bias).variable_data();
+/// `rows` with the leading dimensions of `like`.
+Tensor from_rows(const Tensor& rows, const Tensor& like) {
+  if (like.dim() == 2) return rows;
+  at::DimVector shape(like.sizes());
+  shape.back() = rows.size(1);
+  return at::_unsafe_view(rows, shape);
+}
 
-    const Tensor own = at::linear(x, weight, bias);
-    const int64_t start = input->sequence->offset(input->group.rank());
-    const Tensor all = whole();
-    return at::cat({at::linear(all.slice(input->dim, 0, start), weight, bias), own,
-                    at::linear(all.slice(input->dim, start + x.size(input->dim)), weight, bias)},
-                   input->dim);
+/// The output of a column layer whose input is sharded along the sequence.
+Tensor gather_and_multiply(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                           const InputCollectives& input) {
+  const Future gathered = input.gather(x);
+  // `variable_data` drops the record that the product is a view, so callers may change it in place.
+  if (!input.overlaps()) return forward_matmul(gathered(), weight, bias).variable_data();
+
+  // This rank's own tokens are multiplied while the others' arrive.
+  const Tensor own = forward_matmul(x, weight, bias);
+  const int64_t start = input.sequence->offset(input.group.rank());
+  const Tensor whole = gathered();
+  const Tensor before = whole.slice(input.dim, 0, start);
+  const Tensor after = whole.slice(input.dim, start + x.size(input.dim));
+  return at::cat({forward_matmul(before, weight, bias), own, forward_matmul(after, weight, bias)},
+                 input.dim);
+}
+
+struct LinearFunction : torch::autograd::Function<LinearFunction> {
+  /// `input` is null if the function does not communicate.
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
+                        const std::optional<Tensor>& given_bias,
+                        const c10::intrusive_ptr<InputCollectives>& input) {
+    const Tensor bias = given_bias.value_or(Tensor());
+    // Each operand is needed only for the other's gradient, so a frozen layer keeps no input.
+    context->save_for_backward(
+        {weight.requires_grad() ? x : Tensor(), x.requires_grad() ? weight : Tensor()});
+    context->saved_data["has_bias"] = bias.defined();
+    // An undefined gradient stays undefined, as in the stock layer, unless peers wait for this
+    // rank.
+    context->set_materialize_grads(input != nullptr);
+    if (input) context->saved_data["input"] = c10::IValue::make_capsule(input);
+    if (input && input->sequence) return gather_and_multiply(x, weight, bias, *input);
+    // No view is recorded below autograd, so callers may change the output in place.
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return forward_matmul(x, weight, bias);
   }
 
-  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
-                                                 const torch::autograd::variable_list& gradients) {
-    const auto input =
-        c10::static_intrusive_pointer_cast<ColumnInput>(context->saved_data["input"].toCapsule());
-    const CallScope forward(input->caller);
-    const CallScope backward("backward");
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    variable_list results(4);
+    if (!gradients[0].defined()) return results;
+    c10::intrusive_ptr<InputCollectives> input;
+    std::optional<CallScope> layer_scope;
+    std::optional<CallScope> backward_scope;
+    if (const auto found = context->saved_data.find("input"); found != context->saved_data.end()) {
+      input = c10::static_intrusive_pointer_cast<InputCollectives>(found->second.toCapsule());
+      layer_scope.emplace(input->caller);
+      backward_scope.emplace("backward");
+    }
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const auto saved = context->get_saved_variables();
-    const Tensor& upstream = gradients[0];
+    const variable_list saved = context->get_saved_variables();
+    const Tensor& x = saved[0];
+    const Tensor& weight = saved[1];
+    const Tensor output_grad = as_rows(gradients[0]);
+    const bool needs_weight_grad = context->needs_input_grad(1);
 
-    // The input comes in while its gradient is made, which goes out while the weight's is.
-    const Arriving whole = context->needs_input_grad(1) ? input->whole(saved[0]) : nullptr;
-    const Arriving summed =
-        context->needs_input_grad(0) ? input->summed(upstream.matmul(saved[1].conj())) : nullptr;
-    torch::autograd::variable_list results(4);
-    if (whole) results[1] = as_rows(upstream).t().mm(as_rows(whole()).conj());
-    if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2))
-      results[3] = as_rows(upstream).sum(0);
-    if (summed) results[0] = summed();
+    // The input is all-gathered during the product for its gradient, and that gradient is reduced
+    // during the product for the weight's.
+    const Future gathered = input && needs_weight_grad ? input->gather(x) : nullptr;
+    Future reduced;
+    if (context->needs_input_grad(0)) {
+      results[0] = from_rows(input_grad_matmul(output_grad, weight), gradients[0]);
+      if (input) reduced = input->reduce(results[0]);
+    }
+    if (needs_weight_grad) {
+      results[1] = weight_grad_matmul(output_grad, as_rows(gathered ? gathered() : x));
+    }
+    if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) {
+      results[2] = output_grad.sum(0);
+    }
+    if (reduced) results[0] = reduced();
     return results;
   }
 };
 
+Tensor run_linear_function(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                           const c10::intrusive_ptr<InputCollectives>& input) {
+  // The casts come first, so under autocast an all-gather moves half as many bytes.
+  return LinearFunction::apply(autocast(x), autocast(weight),
+                               bias.defined() ? std::optional(autocast(bias)) : std::nullopt,
+                               input);
+}
+
+bool needs_grad(const Tensor& x) { return x.defined() && x.requires_grad(); }
+bool has_tangent(const Tensor& x) { return x.defined() && x._fw_grad(0).defined(); }
+
 }  // namespace
 
-Tensor column_matmul(const Tensor& x, std::optional<int64_t> sequence_dim, const Tensor& weight,
-                     const Tensor& bias, const Group& group) {
-  if (!sequence_dim && !(group.communicator().overlaps() && c10::GradMode::is_enabled())) {
-    return local_matmul(copy_to(x, group), weight, bias);
+Tensor local_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Group& group) {
+  if (!c10::GradMode::is_enabled() || !(needs_grad(x) || needs_grad(weight) || needs_grad(bias))) {
+    // A dense layer gives the same bits as `torch::nn::Linear`.
+    return group.size() > 1 ? inference_matmul(x, weight, bias) : forward_matmul(x, weight, bias);
   }
-  const auto input = c10::make_intrusive<ColumnInput>(
+  // LibTorch has no forward-mode derivatives for custom functions in C++.
+  if (has_tangent(x) || has_tangent(weight) || has_tangent(bias)) {
+    return forward_matmul(x, weight, bias);
+  }
+  return run_linear_function(x, weight, bias, nullptr);
+}
+
+Tensor column_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Group& group,
+                     std::optional<int64_t> sequence_dim) {
+  if (!sequence_dim && !(group.communicator().overlaps() && c10::GradMode::is_enabled())) {
+    return local_linear(copy_to(x, group), weight, bias, group);
+  }
+  const auto input = c10::make_intrusive<InputCollectives>(
       sequence_dim.value_or(0), group,
       sequence_dim ? OptionalPartition(Partition::of(x, *sequence_dim, group)) : std::nullopt);
-  // Casting first also halves what is gathered.
-  return ColumnMatmul::apply(autocast(x), autocast(weight), input,
-                             bias.defined() ? std::optional(autocast(bias)) : std::nullopt);
+  return run_linear_function(x, weight, bias, input);
 }
 
 }  // namespace shardwise::detail

@@ -9,6 +9,8 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "layers/linear/autocast.h"
+#include "layers/linear/linear_function.h"
+#include "layers/linear/matmul.h"
 #include "memory/pooled_tensor.h"
 #include "parallel/groups/call_signature.h"
 
@@ -50,10 +52,10 @@ struct HeadLoss : torch::CustomClassHolder {
       const auto part = [&](const Tensor& all) {
         return all.slice(0, rows * chunk / chunks, rows * (chunk + 1) / chunks);
       };
-      Tensor products = new_like(x, {weight.size(0), part(x).size(0)});  // [classes, rows]
-      at::mm_out(products, weight, part(x).t());
-      if (bias.defined()) products.add_(bias.unsqueeze(1));
-      const Tensor logits = products.to(wide).t();
+      // [rows, classes], column-major.
+      const Tensor products = new_like(x, {weight.size(0), part(x).size(0)}).t();
+      forward_matmul_out(products, part(x), weight, bias);
+      const Tensor logits = products.to(wide);
       const RowLosses found =
           row_losses(logits, part(target), classes, group, options, /*overwrite=*/true);
       part(losses).copy_(found.losses);
@@ -61,16 +63,11 @@ struct HeadLoss : torch::CustomClassHolder {
 
       into_gradient(logits, found.rescale, part(upstream), part(target), classes, group.rank(),
                     options);
-      const bool is_narrow = logits.dtype() != x.dtype();
-      if (is_narrow) products.copy_(logits.t());
-      if (needed[0]) part(gradients[0]).addmm_(products.t(), weight, /*beta=*/0);
+      if (logits.dtype() != x.dtype()) products.copy_(logits);
+      if (needed[0]) input_grad_matmul_out(part(gradients[0]), products, weight);
+      if (needed[1])
+        weight_grad_matmul_out(gradients[1], products, part(x), /*accumulate=*/chunk > 0);
       if (needed[2]) gradients[2].add_(logits.sum(0));
-      if (!needed[1]) continue;
-      if (!is_narrow) {
-        gradients[1].addmm_(products, part(x), /*beta=*/chunk == 0 ? 0 : 1);
-      } else {
-        (chunk == 0 ? gradients[1].zero_() : gradients[1]).add_(products.mm(part(x)));
-      }
     }
     return losses;
   }
@@ -81,7 +78,7 @@ struct HeadLoss : torch::CustomClassHolder {
     for (Tensor& input : inputs) {
       if (input.defined()) input = input.view_as(input);
     }
-    const Tensor logits = at::linear(inputs[0], inputs[1], inputs[2]).to(upstream.dtype());
+    const Tensor logits = local_linear(inputs[0], inputs[1], inputs[2], group).to(upstream.dtype());
     variable_list wanted;
     for (size_t i = 0; i < needed.size(); ++i) {
       if (needed[i]) wanted.push_back(inputs[i]);

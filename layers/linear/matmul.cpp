@@ -1,8 +1,3 @@
-// One token's product is bound by how fast the weight arrives from memory. MKL reads a few
-// neighbouring rows at once, and the processor's prefetcher has to start anew at each. Here the
-// weight is cut into bands, and a batched product takes one row of each band at a time, so that it
-// reads a few long streams instead.
-
 #include "layers/linear/matmul.h"
 
 #include <ATen/Context.h>
@@ -14,28 +9,38 @@ namespace {
 
 using at::Tensor;
 
+// One token's product is bound by how fast the weight arrives from memory. MKL reads a few
+// neighbouring rows at once, and the processor's prefetcher has to start again at each row. So the
+// weight is cut into bands of consecutive rows, and a batched product takes one row of each band at
+// a time. That reads a few long streams instead.
 constexpr int64_t kBands = 4;
-/// Shorter rows do not repay a call each, and a smaller weight may well be in the cache.
+/// Shorter rows are not worth a call each, and a smaller weight is probably in the cache.
 constexpr int64_t kLeastWidth = 256;
 constexpr int64_t kLeastValues = 1 << 17;
 
 bool suits_bands(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const auto dtype = x.scalar_type();
-  const auto is_plain = [&](const Tensor& t) {
-    return t.is_cpu() && t.scalar_type() == dtype &&
-           !(t.requires_grad() && c10::GradMode::is_enabled());
-  };
+  const auto matches = [&](const Tensor& t) { return t.is_cpu() && t.scalar_type() == dtype; };
   return x.numel() == weight.size(1) && x.numel() >= kLeastWidth &&
          weight.numel() >= kLeastValues && weight.size(0) >= kBands && weight.is_contiguous() &&
-         (dtype == at::kFloat || dtype == at::kDouble) && is_plain(x) && is_plain(weight) &&
-         (!bias.defined() || is_plain(bias)) && at::hasMKL() &&
+         (dtype == at::kFloat || dtype == at::kDouble) && matches(x) && matches(weight) &&
+         (!bias.defined() || matches(bias)) && at::hasMKL() &&
          !at::autocast::is_autocast_enabled(at::kCPU);
 }
 
 }  // namespace
 
-Tensor local_matmul(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  if (!suits_bands(x, weight, bias)) return at::linear(x, weight, bias);
+Tensor forward_matmul(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  return at::linear(x, weight, bias);
+}
+
+void forward_matmul_out(Tensor out, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  at::mm_out(out, x, weight.t());
+  if (bias.defined()) out.add_(bias);
+}
+
+Tensor inference_matmul(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  if (!suits_bands(x, weight, bias)) return forward_matmul(x, weight, bias);
   const int64_t width = weight.size(1);
   const int64_t rows = weight.size(0) / kBands;  // of a band
   const Tensor token = x.contiguous().view({width});
@@ -46,6 +51,27 @@ Tensor local_matmul(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   at::DimVector shape(x.sizes());
   shape.back() = weight.size(0);
   return at::_unsafe_view(y, shape);
+}
+
+Tensor input_grad_matmul(const Tensor& output_grad, const Tensor& weight) {
+  return output_grad.mm(weight.conj());
+}
+
+void input_grad_matmul_out(const Tensor& out, const Tensor& output_grad, const Tensor& weight) {
+  out.addmm_(output_grad, weight.conj(), /*beta=*/0);
+}
+
+Tensor weight_grad_matmul(const Tensor& output_grad, const Tensor& x) {
+  return output_grad.t().mm(x.conj());
+}
+
+void weight_grad_matmul_out(const Tensor& out, const Tensor& output_grad, const Tensor& x,
+                            bool accumulate) {
+  if (out.dtype() == x.dtype()) {
+    out.addmm_(output_grad.t(), x.conj(), /*beta=*/accumulate ? 1 : 0);
+  } else {
+    (accumulate ? out : out.zero_()).add_(weight_grad_matmul(output_grad, x));
+  }
 }
 
 }  // namespace shardwise::detail
