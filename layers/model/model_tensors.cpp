@@ -16,16 +16,13 @@ using Declared = std::multimap<std::string, Placement>;
 
 Declared declared_placements(const torch::nn::Module& model) {
   Declared declared;
-  const auto add = [&](const std::string& path, const torch::nn::Module& module) {
+  for_each_module(model, [&](const std::string& prefix, const torch::nn::Module& module) {
     const auto* sharded = dynamic_cast<const Sharded*>(&module);
     if (sharded == nullptr) return;
-    const std::string prefix = path.empty() ? "" : path + ".";
     for (auto& [name, placement] : sharded->placements()) {
       declared.emplace(prefix + name, std::move(placement));
     }
-  };
-  add("", model);
-  for_each_descendant(model, add);
+  });
   return declared;
 }
 
@@ -93,16 +90,17 @@ std::vector<ModelTensor> model_parameters(ModuleRef model) {
   return tensors;
 }
 
-void refuse_id_dependent_options(const torch::nn::Module& module, const Group& group) {
-  const auto* table = dynamic_cast<const EmbeddingImpl*>(&module);
-  if (table != nullptr && group.size() > 1 &&
-      (table->options.max_norm() || table->options.scale_grad_by_freq())) {
+void refuse_id_dependent_options(const torch::nn::Module& model, const Group& group) {
+  if (group.size() == 1) return;
+  for_each_module(model, [&](const std::string&, const torch::nn::Module& module) {
+    const auto* table = dynamic_cast<const EmbeddingImpl*>(&module);
+    if (table == nullptr || !(table->options.max_norm() || table->options.scale_grad_by_freq()))
+      return;
     throw ConfigError(concat("Embedding: `",
                              table->options.max_norm() ? "max_norm" : "scale_grad_by_freq",
                              "` is not supported when the ids differ across '", group.name(),
                              "', since the result would depend on the layout; leave it out"));
-  }
-  for (const auto& child : module.children()) refuse_id_dependent_options(*child, group);
+  });
 }
 
 void check_same_model(const std::vector<ModelTensor>& tensors, const Group& group) {

@@ -26,9 +26,9 @@ std::vector<ModelTensor> model_tensors(ModuleRef model);
 /// Only the parameters.
 std::vector<ModelTensor> model_parameters(ModuleRef model);
 
-/// Throws `ConfigError` if an `Embedding` in `module` has an option that goes by the ids which it
+/// Throws `ConfigError` if an `Embedding` in `model` has an option that goes by the ids which it
 /// sees, since the replicas across `group` see different ones.
-void refuse_id_dependent_options(const torch::nn::Module& module, const Group& group);
+void refuse_id_dependent_options(const torch::nn::Module& model, const Group& group);
 
 /// Throws `MismatchError` on all of `group` unless its ranks hold tensors of the same names, whole
 /// shapes and dtypes.

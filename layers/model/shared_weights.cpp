@@ -7,6 +7,7 @@
 
 #include "layers/gradient_sum.h"
 #include "layers/model/model_tensors.h"
+#include "layers/model/module_walk.h"
 #include "parallel/groups/call_signature.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/parallel/collectives.h"
@@ -47,7 +48,6 @@ void warn_if_positions_mix(const nn::Module& module) {
     TORCH_WARN_ONCE("SharedWeights: the windows of ", module.name(), " overlap, so it is wrong at ",
                     "the edges of tiles unless each tile brings a border from its neighbours");
   }
-  for (const auto& child : module.children()) warn_if_positions_mix(*child);
 }
 
 }  // namespace
@@ -64,7 +64,8 @@ void share_weights(const nn::Module& module, const Group& group) {
     }
   }
   refuse_id_dependent_options(module, group);
-  warn_if_positions_mix(module);
+  for_each_module(module,
+                  [](const std::string&, const nn::Module& one) { warn_if_positions_mix(one); });
   for (const ModelTensor& entry : parameters) {
     sum_gradients_over(entry.tensor, group, "SharedWeights", entry.name());
   }

@@ -34,10 +34,7 @@ void save_all(const fs::path& folder, ModuleRef model, const Optimizer* optimize
   check_rules(contents.names);
   on_all_ranks(groups, [&] {
     contents.weights = model_tensors(model);
-    refuse_unfilled("", model.get());
-    for_each_descendant(model.get(), [](const std::string& path, const torch::nn::Module& module) {
-      refuse_unfilled(path + ".", module);
-    });
+    for_each_module(model.get(), refuse_unfilled);
     add_values(values, contents);
   });
   if (optimizer != nullptr) {
