@@ -67,12 +67,13 @@ SaveFolder::SaveFolder(fs::path path, bool is_export) : path_(std::move(path)), 
                                  " that Shardwise did not write, and which other programs would "
                                  "read instead; save to another folder"));
   }
-  if (is_export && !committed().state.empty()) {
+  const Manifest present = committed();
+  if (is_export && !present.state.empty()) {
     throw CheckpointError(path_.string() +
                           " holds a checkpoint, whose optimizer or values would be lost; write "
                           "the weights to another folder");
   }
-  remove_garbage();
+  remove_garbage(present.id);
   mark(id_);
 }
 
@@ -109,8 +110,7 @@ void SaveFolder::commit(const Manifest& manifest) const {
   handle_.sync();
 }
 
-void SaveFolder::remove_garbage() const {
-  const std::string kept = committed().id;
+void SaveFolder::remove_garbage(const std::string& kept) const {
   std::vector<std::string> marked;
   for (const auto& entry : fs::directory_iterator(path_)) {
     const std::string name = entry.path().filename();
@@ -133,7 +133,7 @@ void SaveFolder::remove_garbage() const {
 
 void SaveFolder::try_remove_garbage() const noexcept {
   try {
-    remove_garbage();
+    remove_garbage(committed().id);
   } catch (const std::exception&) {
     return;  // the markers stay, and the next save tries again
   }

@@ -50,7 +50,8 @@ class SaveFolder {
   /// Its id is empty if there is no checkpoint yet.
   Manifest committed() const;
   void mark(const std::string& id) const;
-  void remove_garbage() const;
+  /// Removes the files of every marked save but `kept`, the one that the index names.
+  void remove_garbage(const std::string& kept) const;
 
   std::filesystem::path path_;
   Handle handle_;
