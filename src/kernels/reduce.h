@@ -25,6 +25,10 @@ enum class Element {
 /// combined in float32 and rounded once. `out` may be one of the sources.
 using Kernel = void (*)(std::byte* out, const std::byte* const* sources, int count, size_t bytes);
 
+/// The bytes that a kernel combines in one step, except for 16-bit floats. A length that is no
+/// multiple of this ends with a slower step on padded copies.
+constexpr size_t kKernelStepBytes = 128;
+
 /// The kernels compiled for one instruction set. All sets give the same bits.
 struct KernelSet {
   const char* name;

@@ -23,7 +23,7 @@ namespace {
 template <typename T>
 struct Plain {
   using Value = T;
-  static constexpr size_t kBytes = 128;
+  static constexpr size_t kBytes = kKernelStepBytes;
   static constexpr size_t kLanes = kBytes / sizeof(T);
   static void load(const std::byte* from, T* values) { std::memcpy(values, from, kBytes); }
   static void store(const T* values, std::byte* to) { std::memcpy(to, values, kBytes); }

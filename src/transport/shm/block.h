@@ -56,12 +56,15 @@ struct Block {
   }
 
  private:
-  /// The C library's copy is slow to start, which tells on rows of a few KiB. The sum of one source
-  /// is a copy too, in the widest registers, 128 bytes at a time.
+  /// `memcpy` is slow to start, which matters for rows of a few KiB. The sum of a single source is
+  /// also a copy, in the widest registers, and starts at once.
   void copy(std::byte* to, const std::byte* from, size_t bytes) const {
+    if (is_flat() || !has_long_runs() || bytes % kKernelStepBytes != 0) {
+      std::memcpy(to, from, bytes);
+      return;
+    }
     static const Kernel kSum = kernel_sets().front().find(Element::UInt8, ReduceOp::Sum);
-    if (!is_flat() && has_long_runs() && bytes % 128 == 0) return kSum(to, &from, 1, bytes);
-    std::memcpy(to, from, bytes);
+    kSum(to, &from, 1, bytes);
   }
 };
 
