@@ -61,8 +61,7 @@ struct HeadLoss : torch::CustomClassHolder {
       part(losses).copy_(found.losses);
       if (!upstream.defined()) continue;
 
-      into_gradient(logits, found.rescale, part(upstream), part(target), classes, group.rank(),
-                    options);
+      into_gradient(logits, found, part(upstream), classes, group.rank(), options);
       if (logits.dtype() != x.dtype()) products.copy_(logits);
       if (needed[0]) input_grad_matmul_out(part(gradients[0]), products, weight);
       if (needed[1])

@@ -21,12 +21,6 @@ Tensor row_weights(const Tensor& target, const Tensor& like, const LossOptions& 
       .masked_fill(ignored, 0);
 }
 
-/// Where each row's target lies among `width` classes from `offset`, and whether it does not.
-std::pair<Tensor, Tensor> local_targets(const Tensor& target, int64_t offset, int64_t width) {
-  const Tensor local = (target - offset).unsqueeze(-1);
-  return {local.clamp(0, width - 1), local.lt(0).logical_or_(local.ge(width))};
-}
-
 }  // namespace
 
 void check_target(at::IntArrayRef rows, const Tensor& target, int64_t vocabulary,
@@ -51,66 +45,72 @@ RowLosses row_losses(const Tensor& logits, const Tensor& target, const Partition
   const int64_t width = logits.size(-1);
   const Tensor weights = class_weights(logits, options);
   const double smoothing = options.label_smoothing();
+  RowLosses rows;
+  rows.ignored = target == options.ignore_index();
+  rows.target_weight = row_weights(target, logits, options);
 
   // Finite, so that a shard of masked (-inf) logits, or an empty one, adds exactly nothing.
   constexpr float kFloor = std::numeric_limits<float>::lowest();
-  const Tensor peak = width > 0 ? logits.detach().amax(-1).clamp_min(kFloor)
-                                : at::full(target.sizes(), kFloor, logits.options());
-  std::vector<Tensor> parts = {peak, {}, at::zeros_like(peak)};
+  rows.local_max = width > 0 ? logits.detach().amax(-1).clamp_min(kFloor)
+                             : at::full(target.sizes(), kFloor, logits.options());
+  std::vector<Tensor> parts = {rows.local_max, {}, at::zeros_like(rows.local_max)};
   if (width > 0) {
-    const auto [places, foreign] = local_targets(target, offset, width);
-    parts[2] = logits.gather(-1, places).masked_fill(foreign, 0).squeeze(-1);
+    const Tensor column = (target - offset).unsqueeze(-1);
+    rows.target_column = column.clamp(0, width - 1);
+    rows.is_elsewhere = column.lt(0).logical_or_(column.ge(width));
+    parts[2] = logits.gather(-1, rows.target_column).masked_fill(rows.is_elsewhere, 0).squeeze(-1);
   }
   if (smoothing > 0) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     parts.push_back(weights.defined() ? logits.matmul(weights.narrow(0, offset, width))
                                       : logits.sum(-1));
   }
-  parts[1] =
-      (overwrite ? logits.sub_(peak.unsqueeze(-1)) : logits - peak.unsqueeze(-1)).exp_().sum(-1);
+  parts[1] = (overwrite ? logits.sub_(rows.local_max.unsqueeze(-1))
+                        : logits - rows.local_max.unsqueeze(-1))
+                 .exp_()
+                 .sum(-1);
   const auto all =  // each [ranks, ...]
       gather_from(at::stack(parts).unsqueeze(0), 0, group,
                   Partition::even(group.size(), group.size()))
           .unbind(1);
 
-  const Tensor top = all[0].detach().amax(0);
-  const Tensor log_sum = (all[1] * (all[0].detach() - top).exp()).sum(0).log();
-  Tensor losses = (log_sum + (top - all[2].sum(0))) * row_weights(target, logits, options);
+  rows.global_max = all[0].detach().amax(0);
+  rows.log_sum = (all[1] * (all[0].detach() - rows.global_max).exp()).sum(0).log();
+  Tensor losses = (rows.log_sum + (rows.global_max - all[2].sum(0))) * rows.target_weight;
   if (smoothing > 0) {
-    const Tensor normaliser = log_sum + top;
+    const Tensor normaliser = rows.log_sum + rows.global_max;
     const Tensor spread =
         (weights.defined() ? normaliser * weights.sum() : normaliser * classes.total()) -
         all[3].sum(0);
     losses = losses * (1 - smoothing) + spread * (smoothing / static_cast<double>(classes.total()));
   }
-  return {losses.masked_fill(target == options.ignore_index(), 0),
-          (peak - top - log_sum.detach()).exp()};
+  rows.losses = losses.masked_fill(rows.ignored, 0);
+  return rows;
 }
 
 // With the target's weight t, smoothing s, V classes and their weights w, the gradient for class c
 // is p(c) * ((1 - s) t + s sum(w) / V) - s w(c) / V, less (1 - s) t for the target itself.
-void into_gradient(const Tensor& exponentials, const Tensor& rescale, const Tensor& upstream,
-                   const Tensor& target, const Partition& classes, int rank,
-                   const LossOptions& options) {
+void into_gradient(const Tensor& exponentials, const RowLosses& rows, const Tensor& upstream,
+                   const Partition& classes, int rank, const LossOptions& options) {
   const int64_t width = exponentials.size(-1);
   if (width == 0) return;
   const double smoothing = options.label_smoothing();
   const Tensor weights = class_weights(exponentials, options);
-  const Tensor counted = upstream.masked_fill(target == options.ignore_index(), 0).unsqueeze(-1);
-  const Tensor on_target =
-      counted * row_weights(target, exponentials, options).unsqueeze(-1) * (1 - smoothing);
+  const Tensor counted = upstream.masked_fill(rows.ignored, 0).unsqueeze(-1);
+  const Tensor on_target = counted * rows.target_weight.unsqueeze(-1) * (1 - smoothing);
   const Tensor on_each = counted * (smoothing / static_cast<double>(classes.total()));
 
+  const Tensor to_probability = (rows.local_max - rows.global_max - rows.log_sum).exp();
   exponentials.mul_(
-      rescale.unsqueeze(-1) *
+      to_probability.unsqueeze(-1) *
       (on_target + (weights.defined() ? on_each * weights.sum() : on_each * classes.total())));
   if (smoothing > 0 && weights.defined()) {
     exponentials.addcmul_(on_each, weights.narrow(0, classes.offset(rank), width), -1);
   } else if (smoothing > 0) {
     exponentials.sub_(on_each);
   }
-  const auto [places, foreign] = local_targets(target, classes.offset(rank), width);
-  exponentials.scatter_add_(-1, places, on_target.neg().masked_fill_(foreign, 0));
+  exponentials.scatter_add_(-1, rows.target_column,
+                            on_target.neg().masked_fill_(rows.is_elsewhere, 0));
 }
 
 Tensor total_weight(const Tensor& target, const Tensor& like, const LossOptions& options) {
