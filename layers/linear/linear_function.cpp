@@ -71,12 +71,13 @@ Tensor from_rows(const Tensor& rows, const Tensor& like) {
   return at::_unsafe_view(rows, shape);
 }
 
-/// The output of a column layer whose input is sharded along the sequence.
+/// The output of a column layer that runs its own collectives.
 Tensor gather_and_multiply(const Tensor& x, const Tensor& weight, const Tensor& bias,
                            const InputCollectives& input) {
   const Future gathered = input.gather(x);
   // `variable_data` drops the record that the product is a view, so callers may change it in place.
-  if (!input.overlaps()) return forward_matmul(gathered(), weight, bias).variable_data();
+  if (!input.sequence || !input.overlaps())
+    return forward_matmul(gathered(), weight, bias).variable_data();
 
   // This rank's own tokens are multiplied while the others' arrive.
   const Tensor own = forward_matmul(x, weight, bias);
@@ -102,7 +103,7 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     // rank.
     context->set_materialize_grads(input != nullptr);
     if (input) context->saved_data["input"] = c10::IValue::make_capsule(input);
-    if (input && input->sequence) return gather_and_multiply(x, weight, bias, *input);
+    if (input) return gather_and_multiply(x, weight, bias, *input);
     // No view is recorded below autograd, so callers may change the output in place.
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     return forward_matmul(x, weight, bias);
@@ -167,7 +168,11 @@ Tensor local_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, c
   if (has_tangent(x) || has_tangent(weight) || has_tangent(bias)) {
     return forward_matmul(x, weight, bias);
   }
-  return run_linear_function(x, weight, bias, nullptr);
+  if (x.dim() <= 2 || x.is_contiguous()) return run_linear_function(x, weight, bias, nullptr);
+  // As `at::linear` does for a strided input: one copy serves forward and backward, and the bias is
+  // added afterwards.
+  Tensor y = run_linear_function(x.contiguous(), weight, /*bias=*/{}, nullptr);
+  return bias.defined() ? y.add_(autocast(bias)) : y;
 }
 
 Tensor column_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Group& group,
