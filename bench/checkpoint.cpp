@@ -57,7 +57,7 @@ void run(const sw::ProcessGroupManager& groups, const fs::path& folder) {
       {"plain read", [&] {
          if (first) plain_transfer(folder / "plain", bytes, read);
        }}};
-  const auto figures = torch::zeros({std::ssize(steps), 2, kRounds}, torch::kDouble);
+  const auto measurements = torch::zeros({std::ssize(steps), 2, kRounds}, torch::kDouble);
   for (int round = 0; round < kRounds; ++round) {
     for (int64_t i = 0; i < std::ssize(steps); ++i) {
       malloc_trim(0);  // or freed memory would hide what a step needs
@@ -66,21 +66,21 @@ void run(const sw::ProcessGroupManager& groups, const fs::path& folder) {
       sw::barrier(groups.world());
       const auto start = std::chrono::steady_clock::now();
       steps[i].second();
-      figures[i][0][round] =
+      measurements[i][0][round] =
           std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-      figures[i][1][round] = static_cast<double>(status_bytes("VmHWM") - resident) / 1e6;
+      measurements[i][1][round] = static_cast<double>(status_bytes("VmHWM") - resident) / 1e6;
     }
   }
-  sw::all_reduce_(figures, groups.world(), sw::ReduceOp::Max);
+  sw::all_reduce_(measurements, groups.world(), sw::ReduceOp::Max);
   if (!first) return;
   std::printf(
       "%.0f MB, data %d x tensor %d. Median (least to most) of %d rounds, on the slowest rank\n",
       static_cast<double>(bytes) / 1e6, groups.data().size(), groups.tensor().size(), kRounds);
   for (int64_t i = 0; i < std::ssize(steps); ++i) {
-    const auto seconds = figures[i][0];
+    const auto seconds = measurements[i][0];
     std::printf("%-12s %.2f s (%.2f to %.2f), peak memory grew by %.0f MB\n", steps[i].first,
                 seconds.median().item<double>(), seconds.min().item<double>(),
-                seconds.max().item<double>(), figures[i][1].max().item<double>());
+                seconds.max().item<double>(), measurements[i][1].max().item<double>());
   }
   fs::remove_all(folder);
 }

@@ -13,7 +13,7 @@
 #include "process_memory.h"
 
 /// One piece of work, ready to be timed.
-struct Work {
+struct Workload {
   std::function<void()> call;
   /// Numbers that every contender must agree on.
   std::vector<double> check;
@@ -22,8 +22,8 @@ struct Work {
 /// Serves the orders of bench/compare on the socket at `path` until that closes. `settle` returns
 /// once all ranks have come and the device is idle. compare/job.py describes the messages.
 inline void serve_driver(const std::string& path, int rank,
-                         const std::function<Work(const nlohmann::json&)>& prepare,
-                         const std::function<void()>& settle,
+                         const std::function<Workload(const nlohmann::json&)>& prepare,
+                         const std::function<void()>& synchronize,
                          const std::function<int64_t()>& peak_bytes) {
   sockaddr_un address{AF_UNIX, {}};
   path.copy(address.sun_path, sizeof(address.sun_path) - 1);
@@ -31,28 +31,28 @@ inline void serve_driver(const std::string& path, int rank,
   if (connect(descriptor, reinterpret_cast<sockaddr*>(&address), sizeof(address)) != 0) {
     throw std::runtime_error("cannot reach the driver; start this with ./run bench");
   }
-  const auto answer = [&](const nlohmann::json& message) {
+  const auto reply = [&](const nlohmann::json& message) {
     dprintf(descriptor, "%s\n", message.dump().c_str());
   };
-  answer({{"rank", rank}, {"idle", peak_bytes()}});
+  reply({{"rank", rank}, {"idle", peak_bytes()}});
 
-  Work work;
+  Workload workload;
   std::array<char, 4096> line{};
-  for (FILE* orders = fdopen(descriptor, "r");
-       std::fgets(line.data(), line.size(), orders) != nullptr;) {
-    const auto order = nlohmann::json::parse(line.data());
-    if (!order.contains("calls")) {
-      work = {};
-      work = prepare(order);
+  for (FILE* requests = fdopen(descriptor, "r");
+       std::fgets(line.data(), line.size(), requests) != nullptr;) {
+    const auto request = nlohmann::json::parse(line.data());
+    if (!request.contains("calls")) {
+      workload = {};
+      workload = prepare(request);
       reset_peak_memory();
-      answer({{"check", work.check}});
+      reply({{"check", workload.check}});
       continue;
     }
-    settle();
+    synchronize();
     const auto start = std::chrono::steady_clock::now();
-    for (int64_t left = order["calls"]; left > 0; --left) work.call();
-    settle();
+    for (int64_t left = request["calls"]; left > 0; --left) workload.call();
+    synchronize();
     const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
-    answer({{"seconds", spent.count()}, {"peak", peak_bytes()}});
+    reply({{"seconds", spent.count()}, {"peak", peak_bytes()}});
   }
 }

@@ -17,16 +17,17 @@ Tensor seeded_normal(at::IntArrayRef shape, int64_t seed) {
   return torch::randn(shape, at::detail::createCPUGenerator(seed));
 }
 
-Work collective(const Json& order, const sw::ProcessGroupManager& groups) {
+Workload collective(const Json& request, const sw::ProcessGroupManager& groups) {
   const sw::Group& world = groups.world();
-  const std::string name = order.at("work");
-  const int64_t rows = order.at("rows").get<int64_t>() / (name == "all_gather" ? world.size() : 1);
+  const std::string name = request.at("work");
+  const int64_t rows =
+      request.at("rows").get<int64_t>() / (name == "all_gather" ? world.size() : 1);
   const Tensor flat =
       (torch::arange(rows * 1024) % 1021 * (world.rank() + 1)).to(groups.device(), torch::kFloat);
   // Along the inner dimension, the same values in the same parts, which are columns instead.
-  const int64_t dim = order.value("dim", 0);
+  const int64_t dim = request.value("dim", 0);
   const int64_t parts = dim == 0 || name == "all_gather" ? 1 : world.size();
-  const int64_t width = dim == 0 ? 1024 : order.at("part_width").get<int64_t>();
+  const int64_t width = dim == 0 ? 1024 : request.at("part_width").get<int64_t>();
   const Tensor x = flat.view({parts, -1, width}).transpose(0, 1).flatten(1).contiguous();
   const sw::OptionalPartition partition =
       sw::Partition::even(x.size(dim) * (name == "all_gather" ? world.size() : 1), world.size());
@@ -63,23 +64,24 @@ lm::Model seeded_model(const lm::Config& config, const sw::ProcessGroupManager& 
   return model;
 }
 
-lm::Config shape_of(const Json& order) {
+lm::Config config_of(const Json& request) {
   lm::Config config = lm::Config::gpt2();
-  config.vocabulary = order.at("vocabulary");
-  config.blocks = order.at("blocks");
-  config.width = order.at("width");
+  config.vocabulary = request.at("vocabulary");
+  config.blocks = request.at("blocks");
+  config.width = request.at("width");
   config.hidden = 4 * config.width;
   config.heads = config.key_value_heads = config.width / config.head_width;
   return config;
 }
 
 /// "token" is a forward pass through the blocks, and "blocks" has the backward pass too.
-Work blocks(const Json& order, const sw::ProcessGroupManager& groups) {
-  const lm::Model model = seeded_model(shape_of(order), groups);
-  const bool trains = order.at("work") == "blocks";
-  const Tensor x = seeded_normal({order.at("batch"), order.at("length"), model->config.width}, 3)
-                       .to(groups.device())
-                       .requires_grad_(trains);
+Workload blocks(const Json& request, const sw::ProcessGroupManager& groups) {
+  const lm::Model model = seeded_model(config_of(request), groups);
+  const bool trains = request.at("work") == "blocks";
+  const Tensor x =
+      seeded_normal({request.at("batch"), request.at("length"), model->config.width}, 3)
+          .to(groups.device())
+          .requires_grad_(trains);
   const Tensor upstream = seeded_normal(x.sizes(), 4).to(groups.device());
   std::vector<Tensor> leaves = sw::parameters(model);
   leaves.push_back(x);
@@ -98,10 +100,10 @@ Work blocks(const Json& order, const sw::ProcessGroupManager& groups) {
            trains ? x.grad().norm().item<double>() : 0}};
 }
 
-Work step(const Json& order, const sw::ProcessGroupManager& groups) {
-  const lm::Model model = seeded_model(shape_of(order), groups);
+Workload step(const Json& request, const sw::ProcessGroupManager& groups) {
+  const lm::Model model = seeded_model(config_of(request), groups);
   const Tensor ids = torch::randint(model->config.vocabulary,
-                                    {order.at("batch"), order.at("length").get<int64_t>() + 1},
+                                    {request.at("batch"), request.at("length").get<int64_t>() + 1},
                                     at::detail::createCPUGenerator(5), torch::kLong);
   const auto optimizer =
       std::make_shared<sw::AdamW>(sw::parameters(model), torch::optim::AdamWOptions(1e-4));
@@ -125,14 +127,14 @@ int main(int argc, char** argv) try {
   const sw::MemoryPool pool;
   const sw::ProcessGroupManager groups(sw::Layout::from_yaml(argv[1]));
   const c10::Device device = groups.device();
-  const auto prepare = [&](const Json& order) {
-    Work work = order.contains("rows")       ? collective(order, groups)
-                : order.at("work") == "step" ? step(order, groups)
-                                             : blocks(order, groups);
+  const auto prepare = [&](const Json& request) {
+    Workload workload = request.contains("rows")       ? collective(request, groups)
+                        : request.at("work") == "step" ? step(request, groups)
+                                                       : blocks(request, groups);
     if (device.is_cuda()) at::getDeviceAllocator(device.type())->resetPeakStats(device.index());
-    return work;
+    return workload;
   };
-  const auto settle = [&] {
+  const auto synchronize = [&] {
     if (device.is_cuda()) torch::cuda::synchronize(device.index());
     sw::barrier(groups.world());
   };
@@ -144,7 +146,7 @@ int main(int argc, char** argv) try {
         .allocated_bytes[0]
         .peak;
   };
-  serve_driver(argv[2], groups.world().rank(), prepare, settle, peak_bytes);
+  serve_driver(argv[2], groups.world().rank(), prepare, synchronize, peak_bytes);
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "bench: %s\n", error.what());

@@ -70,7 +70,7 @@ bool OutputRelay::pump() {
     show();
     return false;
   }
-  taken_ += count;
+  bytes_read_ += count;
   pending_.append(buffer.data(), count);
   const size_t whole = pending_.find_last_of("\r\n") + 1;
   queue_.add(this, target_, label_, pending_.substr(0, whole));
@@ -88,7 +88,7 @@ void OutputRelay::show() {
 
 void OutputRelay::finish() {
   // Bounded, since something that a rank left running may still be writing. No pipe holds more.
-  for (const size_t end = taken_ + kLargestPipe; taken_ < end && pump();) {
+  for (const size_t end = bytes_read_ + kLargestPipe; bytes_read_ < end && pump();) {
   }
   show();
 }

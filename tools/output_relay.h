@@ -41,7 +41,7 @@ class OutputRelay {
   std::string label_;
   int our_end_ = -1;
   int rank_end_ = -1;
-  size_t taken_ = 0;
+  size_t bytes_read_ = 0;
   std::string pending_;
   std::optional<detail::Deadline> show_at_;
 };

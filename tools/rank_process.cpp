@@ -93,8 +93,9 @@ bool RankProcess::has_just_ended() {
   const int number = status.si_status;
   const bool exited = status.si_code == CLD_EXITED;
   exit_code_ = exited ? number : 128 + number;
-  ending_ = exited ? detail::concat("exited with code ", number)
-                   : detail::concat("was killed by signal ", number, " (", strsignal(number), ")");
+  exit_description_ =
+      exited ? detail::concat("exited with code ", number)
+             : detail::concat("was killed by signal ", number, " (", strsignal(number), ")");
   return true;
 }
 

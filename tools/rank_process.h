@@ -41,7 +41,7 @@ class RankProcess {
   /// As a shell reports it: 128 plus the number for a signal.
   int exit_code() const { return *exit_code_; }
   /// "exited with code 1", or "was killed by signal 9 (Killed)".
-  const std::string& ending() const { return ending_; }
+  const std::string& exit_description() const { return exit_description_; }
 
   OutputRelay output;
   OutputRelay errors;
@@ -50,7 +50,7 @@ class RankProcess {
   int rank_;
   pid_t id_;
   std::optional<int> exit_code_;
-  std::string ending_;
+  std::string exit_description_;
 };
 
 }  // namespace shardwise::tools

@@ -24,7 +24,7 @@ constexpr double kTerminateSeconds = 3;
 /// After we are told to stop, the time for ranks to save their work. A second signal ends it.
 constexpr double kShutdownSeconds = 30;
 /// `timeout` signals its child and then the child's group, so one request may arrive twice.
-constexpr double kEchoSeconds = 0.25;
+constexpr double kDuplicateSignalSeconds = 0.25;
 /// After we are told to stop, how long the last output waits for a reader that takes nothing.
 constexpr int kReaderMilliseconds = 1000;
 
@@ -56,7 +56,7 @@ int Supervisor::wait() {
     if (next_signal_at_ && next_signal_at_->passed()) {
       signal_all(next_signal_);
       schedule(SIGKILL, kTerminateSeconds);
-      ending_ranks_ = true;
+      terminating_ = true;
     }
   }
   for (RankProcess& rank : ranks_) {
@@ -71,9 +71,9 @@ void Supervisor::await_events() {
   // While output waits for its reader, so do the ranks that have more.
   const bool reads = output_.awaited() < 0;
   int timeout = -1;
-  const auto wake_at = [&](const std::optional<detail::Deadline>& moment) {
-    if (!moment) return;
-    const auto left = static_cast<int>(moment->left().count());
+  const auto wake_at = [&](const std::optional<detail::Deadline>& deadline) {
+    if (!deadline) return;
+    const auto left = static_cast<int>(deadline->left().count());
     timeout = timeout < 0 ? left : std::min(timeout, left);
   };
   wake_at(next_signal_at_);
@@ -91,8 +91,8 @@ void Supervisor::await_events() {
   poll(events.data(), events.size(), timeout);
   for (size_t i = 0; i < relays.size(); ++i) {
     if (events[i].revents != 0) relays[i]->pump();
-    const auto& moment = relays[i]->show_at();
-    if (reads && moment && moment->passed()) relays[i]->show();
+    const auto& deadline = relays[i]->show_at();
+    if (reads && deadline && deadline->passed()) relays[i]->show();
   }
   output_.flush();
 }
@@ -100,13 +100,14 @@ void Supervisor::await_events() {
 void Supervisor::drain_output() {
   output_.end_line();
   while (true) {
-    if (!verdict_.empty())
-      output_.add(this, STDERR_FILENO, "shardwise: ", std::exchange(verdict_, {}) + "\n");
+    if (!exit_message_.empty())
+      output_.add(this, STDERR_FILENO, "shardwise: ", std::exchange(exit_message_, {}) + "\n");
     output_.flush();
     if (output_.awaited() < 0) return;
     std::array<pollfd, 2> events = {{{signals_, POLLIN, 0}, {output_.awaited(), POLLOUT, 0}}};
-    const int ready = poll(events.data(), events.size(), echoes_until_ ? kReaderMilliseconds : -1);
-    if (ready == 0 || hurried_) output_.abandon(output_.awaited());
+    const int ready =
+        poll(events.data(), events.size(), duplicates_until_ ? kReaderMilliseconds : -1);
+    if (ready == 0 || force_stop_) output_.abandon(output_.awaited());
     handle_signals();
   }
 }
@@ -118,9 +119,9 @@ void Supervisor::handle_signals() {
     if (number == SIGCHLD) {
       // Signals that arrive together merge into the first, which names the rank that went first.
       for (RankProcess& rank : ranks_) {
-        if (rank.id() == static_cast<pid_t>(info.ssi_pid)) note_ending(rank);
+        if (rank.id() == static_cast<pid_t>(info.ssi_pid)) record_exit(rank);
       }
-      for (RankProcess& rank : ranks_) note_ending(rank);
+      for (RankProcess& rank : ranks_) record_exit(rank);
     } else if (number == SIGUSR1 || number == SIGUSR2) {
       signal_all(number);  // clusters warn of a job's end with these
     } else if (number != SIGPIPE) {
@@ -130,29 +131,29 @@ void Supervisor::handle_signals() {
 }
 
 void Supervisor::stop(int signal) {
-  if (echoes_until_) {
-    hurried_ = echoes_until_->passed();
-    if (hurried_) signal_all(SIGKILL);
+  if (duplicates_until_) {
+    force_stop_ = duplicates_until_->passed();
+    if (force_stop_) signal_all(SIGKILL);
     return;
   }
   signal_all(signal);
-  echoes_until_.emplace(kEchoSeconds);
-  ending_ranks_ = true;
+  duplicates_until_.emplace(kDuplicateSignalSeconds);
+  terminating_ = true;
   if (exit_code_ != 0) return;
   exit_code_ = 128 + signal;
-  verdict_ = detail::concat("stopped by signal ", signal, " (", strsignal(signal), ")");
+  exit_message_ = detail::concat("stopped by signal ", signal, " (", strsignal(signal), ")");
   schedule(SIGKILL, kShutdownSeconds);
 }
 
-void Supervisor::note_ending(RankProcess& rank) {
-  if (!rank.has_just_ended() || rank.exit_code() == 0 || ending_ranks_) return;
-  const std::string text = detail::concat("rank ", rank.rank(), " ", rank.ending());
+void Supervisor::record_exit(RankProcess& rank) {
+  if (!rank.has_just_ended() || rank.exit_code() == 0 || terminating_) return;
+  const std::string text = detail::concat("rank ", rank.rank(), " ", rank.exit_description());
   if (exit_code_ != 0) {
-    verdict_ += "; then " + text;
+    exit_message_ += "; then " + text;
     return;
   }
   exit_code_ = rank.exit_code();
-  verdict_ = "the job failed: " + text;
+  exit_message_ = "the job failed: " + text;
   schedule(SIGTERM, kNoticeSeconds);
 }
 

@@ -28,7 +28,7 @@ class Supervisor {
   void drain_output();
   void stop(int signal);
   void handle_signals();
-  void note_ending(RankProcess& rank);
+  void record_exit(RankProcess& rank);
   void signal_all(int number) const;
   void schedule(int signal, double seconds);
 
@@ -36,11 +36,11 @@ class Supervisor {
   OutputQueue output_;
   std::list<RankProcess> ranks_;
   int exit_code_ = 0;
-  std::string verdict_;
-  bool ending_ranks_ = false;  // so that what we killed is not reported as a failure
+  std::string exit_message_;
+  bool terminating_ = false;  // so that what we killed is not reported as a failure
   /// Set by the first signal to stop. Until then another is taken for its echo.
-  std::optional<detail::Deadline> echoes_until_;
-  bool hurried_ = false;  // by a second one
+  std::optional<detail::Deadline> duplicates_until_;
+  bool force_stop_ = false;  // by a second one
   int next_signal_ = 0;
   std::optional<detail::Deadline> next_signal_at_;
 };

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .contenders import Field
+from .implementations import Setup
 from .instructions import count_instructions
 from .job import BenchError
 from .report import format_instructions, format_table, plot
@@ -33,13 +33,13 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    field = Field(arguments.ranks, arguments.device)
+    setup = Setup(arguments.ranks, arguments.device)
     arguments.output.mkdir(parents=True, exist_ok=True)
     tables: list[Table] = []
     results: dict[str, Any] = {
-        "ranks": field.ranks,
-        "device": field.device,
-        "more ranks than cores": field.is_crowded,
+        "ranks": setup.ranks,
+        "device": setup.device,
+        "more ranks than cores": setup.is_oversubscribed,
     }
     texts = []
 
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
         (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
 
     publish(
-        f"{field.ranks} ranks on {field.device}{', more than there are cores' * field.is_crowded}. "
+        f"{setup.ranks} ranks on {setup.device}{', more than there are cores' * setup.is_oversubscribed}. "
         f"Medians of {arguments.rounds} rounds; bold is the other's time over Shardwise's.\n"
     )
     for suite in arguments.suites or [*SUITES, "instructions"]:
@@ -58,9 +58,9 @@ def run(arguments: argparse.Namespace) -> None:
             results[suite] = count_instructions()
             publish(format_instructions(results[suite]))
             continue
-        for title, races in SUITES[suite](field, arguments.rounds):
-            tables.append((title, races))
-            results[title] = [asdict(race) for race in races]
+        for title, comparisons in SUITES[suite](setup, arguments.rounds):
+            tables.append((title, comparisons))
+            results[title] = [asdict(comparison) for comparison in comparisons]
             publish(format_table(tables[-1]))
     plot(tables, arguments.output / "results.png")
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-Order = dict[str, Any]
+Request = dict[str, Any]
 
 
 class BenchError(Exception):
@@ -23,42 +23,42 @@ class BenchError(Exception):
 
 
 @dataclass
-class Contender:
+class Implementation:
     name: str
     ranks: int
     commands: list[list[str]]
     """One for each host. The socket's path is appended."""
     variables: dict[str, str] = field(default_factory=dict)
-    changes: Order = field(default_factory=dict)
+    overrides: Request = field(default_factory=dict)
     """What it alters in each order."""
 
 
 class Job:
-    def __init__(self, contender: Contender, links: list[IO[str]], log: Path) -> None:
-        self.contender = contender
+    def __init__(self, implementation: Implementation, streams: list[IO[str]], log: Path) -> None:
+        self.implementation = implementation
         self._log = log
-        self._links = links
-        greetings = self._answers()
-        self._links = [
-            links[i] for i in sorted(range(len(links)), key=lambda i: greetings[i]["rank"])
+        self._streams = streams
+        initial = self._answers()
+        self._streams = [
+            streams[i] for i in sorted(range(len(streams)), key=lambda i: initial[i]["rank"])
         ]
-        self.idle_bytes: int = max(greeting["idle"] for greeting in greetings)
+        self.idle_bytes: int = max(message["idle"] for message in initial)
 
-    def ask(self, order: Order) -> list[Order]:
+    def ask(self, request: Request) -> list[Request]:
         """Each rank's answer, in rank order."""
-        for link in self._links:
-            print(json.dumps(order), file=link, flush=True)
+        for stream in self._streams:
+            print(json.dumps(request), file=stream, flush=True)
         return self._answers()
 
-    def _answers(self) -> list[Order]:
-        lines = [link.readline() for link in self._links]
+    def _answers(self) -> list[Request]:
+        lines = [stream.readline() for stream in self._streams]
         if not all(lines):
-            raise failure(self.contender, self._log)
+            raise failure(self.implementation, self._log)
         return [json.loads(line) for line in lines]
 
 
-def failure(contender: Contender, log: Path) -> BenchError:
-    return BenchError(f"{contender.name} failed:\n{log.read_text(errors='replace')[-4000:]}")
+def failure(implementation: Implementation, log: Path) -> BenchError:
+    return BenchError(f"{implementation.name} failed:\n{log.read_text(errors='replace')[-4000:]}")
 
 
 def finish(process: subprocess.Popen[bytes]) -> None:
@@ -70,31 +70,31 @@ def finish(process: subprocess.Popen[bytes]) -> None:
 
 
 @contextmanager
-def start(contender: Contender) -> Iterator[Job]:
+def start(implementation: Implementation) -> Iterator[Job]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(str(folder / "orders"))
-        listener.listen(contender.ranks)
+        listener.listen(implementation.ranks)
         listener.settimeout(1)
         log = stack.enter_context((folder / "log").open("wb"))
         processes = []
-        for command in contender.commands:
+        for command in implementation.commands:
             process = subprocess.Popen(
                 [*command, str(folder / "orders")],
-                env=os.environ | contender.variables,
+                env=os.environ | implementation.variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
             stack.callback(finish, process)
             processes.append(process)
-        links: list[IO[str]] = []
-        while len(links) < contender.ranks:
+        streams: list[IO[str]] = []
+        while len(streams) < implementation.ranks:
             try:
                 connection = stack.enter_context(listener.accept()[0])
-                links.append(stack.enter_context(connection.makefile("rw")))
+                streams.append(stack.enter_context(connection.makefile("rw")))
             except TimeoutError:
                 if any(process.poll() is not None for process in processes):
-                    raise failure(contender, folder / "log") from None
-        yield Job(contender, links, folder / "log")
+                    raise failure(implementation, folder / "log") from None
+        yield Job(implementation, streams, folder / "log")

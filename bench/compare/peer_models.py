@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .job import Order
+from .job import Request
 
 HEAD_WIDTH = 64
 
@@ -22,7 +22,7 @@ def seeded_normal(shape: Sequence[int], seed: int) -> Tensor:
 class Style:
     """Stock layers, whole on every rank, under DistributedDataParallel."""
 
-    ranks_in_layer = 1
+    tensor_parallel_size = 1
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -32,7 +32,7 @@ class Style:
         layer.weight, layer.bias = nn.Parameter(weight), nn.Parameter(bias)
         return layer
 
-    def ends(self, table: Tensor) -> tuple[nn.Module, nn.Module]:
+    def embedding_and_head(self, table: Tensor) -> tuple[nn.Module, nn.Module]:
         """The embedding, and the head that is tied to it."""
         tokens = nn.Embedding.from_pretrained(table, freeze=False)
         head = nn.Linear(table.shape[1], table.shape[0], bias=False, device="meta")
@@ -43,16 +43,16 @@ class Style:
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        if self.ranks_in_layer > 1:
+        if self.tensor_parallel_size > 1:
             return model
         return nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=True, broadcast_buffers=False
         )
 
-    def share_of(self, batch: Tensor) -> Tensor:
+    def local_batch(self, batch: Tensor) -> Tensor:
         return (
             batch
-            if self.ranks_in_layer > 1
+            if self.tensor_parallel_size > 1
             else batch.chunk(dist.get_world_size())[dist.get_rank()]
         )
 
@@ -85,16 +85,18 @@ class Megatron(Style):
         from megatron.core import ModelParallelConfig, parallel_state, tensor_parallel
 
         super().__init__(device)
-        self.ranks_in_layer = dist.get_world_size()
-        parallel_state.initialize_model_parallel(self.ranks_in_layer)
+        self.tensor_parallel_size = dist.get_world_size()
+        parallel_state.initialize_model_parallel(self.tensor_parallel_size)
         self.layers = tensor_parallel
         config = ModelParallelConfig(
-            self.ranks_in_layer, use_cpu_initialization=True, perform_initialization=False
+            self.tensor_parallel_size, use_cpu_initialization=True, perform_initialization=False
         )
         self.common = {"config": config, "init_method": None}
 
     def fill(self, parameter: Tensor, whole: Tensor, dim: int | None) -> None:
-        part = whole if dim is None else whole.chunk(self.ranks_in_layer, dim)[dist.get_rank()]
+        part = (
+            whole if dim is None else whole.chunk(self.tensor_parallel_size, dim)[dist.get_rank()]
+        )
         parameter.detach().copy_(part)
         parameter.is_split = dim is not None
 
@@ -110,9 +112,9 @@ class Megatron(Style):
         self.fill(layer.bias, bias, 0 if is_column else None)
         return FirstOutput(layer)
 
-    def ends(self, table: Tensor) -> tuple[nn.Module, nn.Module]:
+    def embedding_and_head(self, table: Tensor) -> tuple[nn.Module, nn.Module]:
         # Its vocabulary must divide. The few zero logits move the loss by less than the tolerance.
-        table = functional.pad(table, (0, 0, 0, -len(table) % (16 * self.ranks_in_layer)))
+        table = functional.pad(table, (0, 0, 0, -len(table) % (16 * self.tensor_parallel_size)))
         tokens = self.layers.VocabParallelEmbedding(*table.shape, **self.common)
         self.fill(tokens.weight, table, 0)
         head = self.layers.ColumnParallelLinear(
@@ -136,8 +138,8 @@ class DTensorStyle(Style):
         import torch.distributed.tensor.parallel
 
         super().__init__(device)
-        self.ranks_in_layer = dist.get_world_size()
-        self.mesh = dist.init_device_mesh(device.type, (self.ranks_in_layer,))
+        self.tensor_parallel_size = dist.get_world_size()
+        self.mesh = dist.init_device_mesh(device.type, (self.tensor_parallel_size,))
         self.tensor = torch.distributed.tensor
 
     def linear(self, weight: Tensor, bias: Tensor, is_column: bool) -> nn.Module:
@@ -147,9 +149,9 @@ class DTensorStyle(Style):
             super().linear(weight, bias, is_column), self.mesh, how, src_data_rank=None
         )
 
-    def ends(self, table: Tensor) -> tuple[nn.Module, nn.Module]:
+    def embedding_and_head(self, table: Tensor) -> tuple[nn.Module, nn.Module]:
         parallel = self.tensor.parallel
-        tokens, head = super().ends(table)
+        tokens, head = super().embedding_and_head(table)
         parallel.parallelize_module(
             tokens,
             self.mesh,
@@ -186,7 +188,7 @@ class Block(nn.Module):
             # Each rank's share of q, k and v must lie together, since the peers cut rows in blocks.
             rows = (
                 torch.arange(outputs)
-                .view(fused, style.ranks_in_layer, -1)
+                .view(fused, style.tensor_parallel_size, -1)
                 .transpose(0, 1)
                 .flatten()
             )
@@ -207,16 +209,18 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, order: Order, style: Style) -> None:
+    def __init__(self, request: Request, style: Style) -> None:
         super().__init__()
-        width, seeds = order["width"], itertools.count(10)
-        if width // HEAD_WIDTH % style.ranks_in_layer:
+        width, seeds = request["width"], itertools.count(10)
+        if width // HEAD_WIDTH % style.tensor_parallel_size:
             raise ValueError(
                 f"the peers need a number of ranks that divides {width // HEAD_WIDTH} heads"
             )
-        self.tokens, self.head = style.ends(0.02 * seeded_normal([order["vocabulary"], width], 1))
+        self.tokens, self.head = style.embedding_and_head(
+            0.02 * seeded_normal([request["vocabulary"], width], 1)
+        )
         self.positions = nn.Parameter(0.02 * seeded_normal([1024, width], 2))
-        self.blocks = nn.Sequential(*(Block(width, style, seeds) for _ in range(order["blocks"])))
+        self.blocks = nn.Sequential(*(Block(width, style, seeds) for _ in range(request["blocks"])))
         self.norm = nn.LayerNorm(width)
 
     def forward(self, ids: Tensor) -> Tensor:

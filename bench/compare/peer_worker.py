@@ -13,15 +13,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .job import Order
+from .job import Request
 from .peer_models import STYLES, Model, Style, seeded_normal
 
-Work = tuple[Callable[[], Any], list[float]]
+Workload = tuple[Callable[[], Any], list[float]]
 
 
-def collective(order: Order, device: torch.device) -> Work:
-    work, ranks = order["work"], dist.get_world_size()
-    whole = order["rows"] * 1024
+def collective(request: Request, device: torch.device) -> Workload:
+    work, ranks = request["work"], dist.get_world_size()
+    whole = request["rows"] * 1024
     length = whole // ranks if work == "all_gather" else whole
     x = (torch.arange(length) % 1021 * (dist.get_rank() + 1)).to(device, torch.float)
     out = (
@@ -40,10 +40,10 @@ def collective(order: Order, device: torch.device) -> Work:
     return call, [check]
 
 
-def blocks(order: Order, style: Style, device: torch.device) -> Work:
-    model = Model(order, style).to(device)
-    trains = order["work"] == "blocks"
-    x = seeded_normal([order["batch"], order["length"], order["width"]], 3).to(device)
+def blocks(request: Request, style: Style, device: torch.device) -> Workload:
+    model = Model(request, style).to(device)
+    trains = request["work"] == "blocks"
+    x = seeded_normal([request["batch"], request["length"], request["width"]], 3).to(device)
     upstream = seeded_normal(x.shape, 4).to(device)
     leaves = [*model.parameters(), x.requires_grad_(trains)]
 
@@ -65,13 +65,13 @@ def blocks(order: Order, style: Style, device: torch.device) -> Work:
     ]
 
 
-def step(order: Order, style: Style, device: torch.device) -> Work:
-    model = Model(order, style).to(device)
+def step(request: Request, style: Style, device: torch.device) -> Workload:
+    model = Model(request, style).to(device)
     generator = torch.Generator().manual_seed(5)
     ids = torch.randint(
-        order["vocabulary"], [order["batch"], order["length"] + 1], generator=generator
+        request["vocabulary"], [request["batch"], request["length"] + 1], generator=generator
     )
-    ids = style.share_of(ids).to(device)
+    ids = style.local_batch(ids).to(device)
     wrapped = style.wrap(model)
     split = [p for p in model.parameters() if style.is_split(p)]
     whole = [p for p in model.parameters() if not style.is_split(p)]
@@ -120,7 +120,7 @@ def main(name: str, device_type: str, path: str) -> None:
             return int(torch.cuda.max_memory_allocated())
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
-    def settle() -> None:
+    def synchronize() -> None:
         if on_gpu:
             torch.cuda.synchronize()
         dist.barrier()
@@ -129,12 +129,14 @@ def main(name: str, device_type: str, path: str) -> None:
         driver.connect(path)
         answers = driver.makefile("w")
         print(json.dumps({"rank": dist.get_rank(), "idle": peak_bytes()}), file=answers, flush=True)
-        for order in map(json.loads, driver.makefile()):
-            answer: Order
-            if "calls" not in order:
-                prepare = step if order["work"] == "step" else blocks
+        for request in map(json.loads, driver.makefile()):
+            answer: Request
+            if "calls" not in request:
+                prepare = step if request["work"] == "step" else blocks
                 call, check = (
-                    collective(order, device) if "rows" in order else prepare(order, style, device)
+                    collective(request, device)
+                    if "rows" in request
+                    else prepare(request, style, device)
                 )
                 gc.collect()
                 gc.freeze()
@@ -143,13 +145,13 @@ def main(name: str, device_type: str, path: str) -> None:
                     torch.cuda.reset_peak_memory_stats()
                 answer = {"check": check}
             else:
-                settle()
+                synchronize()
                 start = time.perf_counter()
-                for _ in range(order["calls"]):
+                for _ in range(request["calls"]):
                     call()
                 # On the CPU the calls have ended, and a barrier on Gloo would only add its time.
                 if on_gpu:
-                    settle()
+                    synchronize()
                 answer = {"seconds": time.perf_counter() - start, "peak": peak_bytes()}
             print(json.dumps(answer), file=answers, flush=True)
     dist.destroy_process_group()

@@ -4,27 +4,27 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .contenders import OURS
-from .race import Race, Timing
+from .implementations import OURS
 from .suites import Table
+from .timing import Comparison, Timing
 
 
-def peers_of(race: Race) -> dict[str, list[Timing]]:
+def peers_of(comparison: Comparison) -> dict[str, list[Timing]]:
     """Each other contender's timings, in all the ways that it ran."""
     peers: dict[str, list[Timing]] = {}
-    for name, timing in race.timings.items():
+    for name, timing in comparison.timings.items():
         if name != OURS:
             peers.setdefault(name.split(",")[0], []).append(timing)
     return peers
 
 
-def fastest(ways: list[Timing]) -> Timing:
-    return min(ways, key=lambda timing: timing.median)
+def fastest(variants: list[Timing]) -> Timing:
+    return min(variants, key=lambda timing: timing.median)
 
 
-def ratios(race: Race, peer: Timing) -> tuple[float, float, float]:
+def ratios(comparison: Comparison, peer: Timing) -> tuple[float, float, float]:
     """The peer's median over ours, and the least and greatest ratio within a round."""
-    ours = race.timings[OURS]
+    ours = comparison.timings[OURS]
     each = [theirs / mine for theirs, mine in zip(peer.seconds, ours.seconds, strict=True)]
     return peer.median / ours.median, min(each), max(each)
 
@@ -43,37 +43,40 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) + "\n"
 
 
-def time_row(race: Race) -> list[str]:
-    ours = race.timings[OURS]
+def time_row(comparison: Comparison) -> list[str]:
+    ours = comparison.timings[OURS]
     spread = (max(ours.seconds) - min(ours.seconds)) / ours.median
-    row = [race.label, f"{duration(ours.median)} (spread {spread:.0%})"]
-    for ways in peers_of(race).values():
-        ratio, least, most = map(figure, ratios(race, fastest(ways)))
-        row.append(f"{duration(fastest(ways).median)}: **{ratio}x** ({least} to {most})")
+    row = [comparison.label, f"{duration(ours.median)} (spread {spread:.0%})"]
+    for variants in peers_of(comparison).values():
+        ratio, least, most = map(figure, ratios(comparison, fastest(variants)))
+        row.append(f"{duration(fastest(variants).median)}: **{ratio}x** ({least} to {most})")
     return row
 
 
-def memory_row(race: Race) -> list[str]:
+def memory_row(comparison: Comparison) -> list[str]:
     def cell(timing: Timing) -> str:
         return f"{timing.peak_bytes / 1e6:.0f} MB ({timing.idle_bytes / 1e6:.0f} idle)"
 
-    ours = race.timings[OURS]
-    leanest = [min(ways, key=lambda way: way.peak_bytes) for ways in peers_of(race).values()]
+    ours = comparison.timings[OURS]
+    leanest = [
+        min(variants, key=lambda variant: variant.peak_bytes)
+        for variants in peers_of(comparison).values()
+    ]
     grown = ours.peak_bytes - ours.idle_bytes
     shares = [
         f"{cell(peer)}: ours is **{ours.peak_bytes / peer.peak_bytes:.2f}x**, "
         f"or {grown / (peer.peak_bytes - peer.idle_bytes):.2f}x above idle"
         for peer in leanest
     ]
-    return [f"{race.label}: peak memory", cell(ours), *shares]
+    return [f"{comparison.label}: peak memory", cell(ours), *shares]
 
 
 def format_table(table: Table) -> str:
-    title, races = table
-    rows = [time_row(race) for race in races]
-    if races[0].order["work"] == "step" or "one block" in title:
-        rows += [memory_row(race) for race in races]
-    return markdown([title, OURS, *peers_of(races[0])], rows)
+    title, comparisons = table
+    rows = [time_row(comparison) for comparison in comparisons]
+    if comparisons[0].order["work"] == "step" or "one block" in title:
+        rows += [memory_row(comparison) for comparison in comparisons]
+    return markdown([title, OURS, *peers_of(comparisons[0])], rows)
 
 
 def format_instructions(counts: dict[str, tuple[int, int]]) -> str:
@@ -89,14 +92,18 @@ def format_instructions(counts: dict[str, tuple[int, int]]) -> str:
 def plot(tables: list[Table], path: Path) -> None:
     """A bar for each race: the time of the fastest other library over ours."""
     bars = []
-    for title, races in tables:
-        for race in races:
+    for title, comparisons in tables:
+        for comparison in comparisons:
             peers = {
-                name: fastest(ways) for name, ways in peers_of(race).items() if name[0].isupper()
+                name: fastest(variants)
+                for name, variants in peers_of(comparison).items()
+                if name[0].isupper()
             }
             if peers:
                 name = min(peers, key=lambda one: peers[one].median)
-                bars.append((f"{title}, {race.label}", name, *ratios(race, peers[name])))
+                bars.append(
+                    (f"{title}, {comparison.label}", name, *ratios(comparison, peers[name]))
+                )
     picture = Figure(figsize=(10, 1 + 0.25 * len(bars)), layout="constrained")
     axes = picture.subplots()
     for name in dict.fromkeys(bar[1] for bar in bars):

@@ -29,31 +29,31 @@ Grid::Grid(const Layout& layout, int world_size) : world_size_(world_size), unio
   std::vector<std::pair<std::string, int64_t>> inner = {{"tensor", layout.tensor.value_or(1)}};
   inner.insert(inner.end(), layout.axes.begin(), layout.axes.end());
   int64_t fixed = 1;
-  int64_t* stretched = nullptr;  // the axis that takes what is left of `model`
+  int64_t* auto_size = nullptr;  // the axis that takes what is left of `model`
   for (auto& [name, size] : inner) {
     if (size == kAuto) {
-      stretched = &size;
+      auto_size = &size;
     } else {
       fixed *= size;
     }
   }
-  const bool model_is_auto = layout.model == kAuto || (!layout.model && stretched != nullptr);
-  const int64_t data = layout.data.value_or(model_is_auto || stretched != nullptr ? 1 : kAuto);
-  if (stretched == nullptr && !layout.tensor) stretched = &inner[0].second;
+  const bool model_is_auto = layout.model == kAuto || (!layout.model && auto_size != nullptr);
+  const int64_t data = layout.data.value_or(model_is_auto || auto_size != nullptr ? 1 : kAuto);
+  if (auto_size == nullptr && !layout.tensor) auto_size = &inner[0].second;
 
   int64_t model = layout.model > 0 ? *layout.model : fixed;
   const int64_t needed = model * (data == kAuto ? 1 : data);
-  const bool stretches = model_is_auto || data == kAuto;
-  if (stretches ? world_size % needed != 0 : world_size != needed) {
+  const bool has_auto = model_is_auto || data == kAuto;
+  if (has_auto ? world_size % needed != 0 : world_size != needed) {
     reject(layout, largest_key(layout),
-           concat("the layout needs ", stretches ? "a multiple of " : "", needed, " ranks (data ",
+           concat("the layout needs ", has_auto ? "a multiple of " : "", needed, " ranks (data ",
                   data == kAuto ? "auto" : concat(data), " x model ", model, "), but there ",
                   world_size == 1 ? "is " : "are ", world_size,
                   "; start it with `shardwise run -n ", needed, "`, or change the sizes"));
   }
   if (model_is_auto) model = world_size / data;
-  if (stretched != nullptr) *stretched = model / fixed;
-  inner.emplace_back(kRest, stretched != nullptr ? 1 : model / fixed);
+  if (auto_size != nullptr) *auto_size = model / fixed;
+  inner.emplace_back(kRest, auto_size != nullptr ? 1 : model / fixed);
   inner.emplace_back("data", world_size / model);
 
   int stride = 1;

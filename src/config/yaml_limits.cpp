@@ -15,9 +15,9 @@ namespace shardwise::detail {
 namespace {
 
 /// Measures each node as it would be with its aliases written out.
-class Meter : public YAML::EventHandler {
+class LimitChecker : public YAML::EventHandler {
  public:
-  explicit Meter(std::string file) : file_(std::move(file)) {}
+  explicit LimitChecker(std::string file) : file_(std::move(file)) {}
 
   void OnDocumentStart(const YAML::Mark& mark) override {
     // yaml-cpp reports a stray comma as an endless run of empty documents.
@@ -113,8 +113,8 @@ void check_yaml_limits(const std::string& text, const std::string& file) {
   }
   std::istringstream stream(text);
   YAML::Parser parser(stream);
-  Meter meter(file);
-  while (parser.HandleNextDocument(meter)) {
+  LimitChecker checker(file);
+  while (parser.HandleNextDocument(checker)) {
   }
 }
 

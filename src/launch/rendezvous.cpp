@@ -27,8 +27,8 @@ std::string did_not_arrive(const std::vector<int>& absent, const RankInfo& info)
                 " s; check that every rank starts and makes its ProcessGroupManager");
 }
 
-std::string first_difference(const std::string& leaders, const RankInfo& info) {
-  std::istringstream theirs(leaders);
+std::string first_difference(const std::string& rank0_settings, const RankInfo& info) {
+  std::istringstream theirs(rank0_settings);
   std::istringstream ours(info.settings);
   std::string their_line;
   std::string our_line;
@@ -54,13 +54,13 @@ std::vector<std::string> finished_keys(int size, const std::vector<int>& absent 
 class Handshake {
  public:
   Handshake(StorePtr store, RankInfo info)
-      : store_(std::move(store)), me_(std::move(info)), deadline_(me_.timeout_seconds) {}
+      : store_(std::move(store)), info_(std::move(info)), deadline_(info_.timeout_seconds) {}
 
   void run() {
-    if (me_.rank == 0) return open_generation();
+    if (info_.rank == 0) return open_generation();
     int64_t generation = std::max<int64_t>(1, store_->add(kCounter, 0));
     while (!join_generation(generation)) ++generation;
-    if (outcome[0] != kSucceeded) keys->set(concat("finished/", me_.rank), "");
+    if (outcome[0] != kSucceeded) keys->set(concat("finished/", info_.rank), "");
   }
 
   StorePtr keys;
@@ -75,20 +75,20 @@ class Handshake {
     generation_keys(store_, generation - 1)->compareSet("verdict", "", std::string(1, kClosed));
     keys = generation_keys(store_, generation);
     const std::string segment = Segment::random_name();
-    keys->set("open", concat(segment, " ", me_.size, "\n", me_.settings));
+    keys->set("open", concat(segment, " ", info_.size, "\n", info_.settings));
 
-    StoreBarrier barrier(*keys, "roll", me_.size);
+    StoreBarrier barrier(*keys, "roll", info_.size);
     barrier.claim_slot(0);
-    register_rank(barrier, segment, me_.size, me_.settings);
+    register_rank(barrier, segment, info_.size, info_.settings);
     const bool complete = barrier.await_all(deadline_);
     const std::vector<int> absent = complete ? std::vector<int>{} : barrier.absent_ranks();
     if (keys->check({"problem"})) {
       outcome = kBadConfig + keys->get_to_str("problem");
     } else {
-      outcome = complete ? std::string(1, kSucceeded) : kAbsent + did_not_arrive(absent, me_);
+      outcome = complete ? std::string(1, kSucceeded) : kAbsent + did_not_arrive(absent, info_);
     }
     keys->set("verdict", outcome);
-    if (outcome[0] != kSucceeded) await_keys(*keys, finished_keys(me_.size, absent), Deadline(1));
+    if (outcome[0] != kSucceeded) await_keys(*keys, finished_keys(info_.size, absent), Deadline(1));
   }
 
   /// False if `generation` turns out to be an earlier one.
@@ -96,41 +96,42 @@ class Handshake {
     registry.reset();
     keys = generation_keys(store_, generation);
     if (!await_keys(*keys, {"open"}, deadline_)) {
-      outcome =
-          kAbsent + did_not_arrive({0}, me_) + " (it may also have given up, or count fewer ranks)";
+      outcome = kAbsent + did_not_arrive({0}, info_) +
+                " (it may also have given up, or count fewer ranks)";
       return true;
     }
-    const std::string notice = keys->get_to_str("open");
+    const std::string announcement = keys->get_to_str("open");
     std::string segment;
     int size = 0;
-    std::istringstream(notice) >> segment >> size;
+    std::istringstream(announcement) >> segment >> size;
     StoreBarrier barrier(*keys, "roll", size);
-    if (me_.rank >= size || keys->check({"verdict"}) || !barrier.claim_slot(me_.rank)) return false;
+    if (info_.rank >= size || keys->check({"verdict"}) || !barrier.claim_slot(info_.rank))
+      return false;
 
-    register_rank(barrier, segment, size, notice.substr(notice.find('\n') + 1));
+    register_rank(barrier, segment, size, announcement.substr(announcement.find('\n') + 1));
     outcome = await_keys(*keys, {"verdict"}, deadline_)
                   ? keys->get_to_str("verdict")
-                  : kAbsent + did_not_arrive(barrier.absent_ranks(), me_);
+                  : kAbsent + did_not_arrive(barrier.absent_ranks(), info_);
     return outcome[0] != kClosed;
   }
 
   void register_rank(StoreBarrier& barrier, const std::string& segment, int size,
                      const std::string& settings) {
-    registry = HostRegistry::attach(segment, me_.rank, size);
-    std::string problem = me_.problem;
+    registry = HostRegistry::attach(segment, info_.rank, size);
+    std::string problem = info_.problem;
     // Rank 0 has no settings to compare if it has a problem, and reports that itself.
-    if (problem.empty() && !settings.empty() && settings != me_.settings) {
-      problem = first_difference(settings, me_);
+    if (problem.empty() && !settings.empty() && settings != info_.settings) {
+      problem = first_difference(settings, info_);
     }
-    if (problem.empty() && !me_.claim.empty() && keys->add("claim/" + me_.claim, 1) > 1) {
-      problem = me_.claim_conflict;
+    if (problem.empty() && !info_.claim.empty() && keys->add("claim/" + info_.claim, 1) > 1) {
+      problem = info_.claim_conflict;
     }
     if (!problem.empty()) keys->compareSet("problem", "", problem);
     barrier.arrive();
   }
 
   StorePtr store_;
-  RankInfo me_;
+  RankInfo info_;
   Deadline deadline_;
 };
 
@@ -162,9 +163,9 @@ void Rendezvous::publish(const std::string& key, const std::string& value) {
 std::string Rendezvous::fetch(const std::string& key, int from) {
   const auto value = std::make_shared<std::string>();
   run_blocking(
-      [store = job_->store, key, value, late = job_->detector->timeout(std::vector{from}),
+      [store = job_->store, key, value, timeout = job_->detector->timeout(std::vector{from}),
        deadline = Deadline(info_.timeout_seconds)] {
-        if (!await_keys(*store, {key}, deadline)) throw PeerFailure(late.what());
+        if (!await_keys(*store, {key}, deadline)) throw PeerFailure(timeout.what());
         *value = store->get_to_str(key);
       },
       {from});

@@ -25,8 +25,8 @@ std::string lease_key(int rank) { return concat("released/", rank); }
 class StoreServers {
  public:
   static StoreServers& instance() {
-    static StoreServers host;
-    return host;
+    static StoreServers servers;
+    return servers;
   }
 
   void serve(const std::string& address, uint16_t port) {

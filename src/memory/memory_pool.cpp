@@ -13,13 +13,13 @@ namespace detail {
 namespace {
 
 /// The C library reuses smaller blocks well enough.
-constexpr size_t kLeastPooled = 128 << 10;
+constexpr size_t kMinPooledBytes = 128 << 10;
 /// What is kept for the collectives' results while there is no `MemoryPool`.
-constexpr size_t kMostIdleByDefault = 256 << 20;
+constexpr size_t kDefaultMaxIdleBytes = 256 << 20;
 
 // None of these is ever destroyed, since tensors may be freed at any time during exit.
 PagePool& pooled_pages() {
-  static auto* const pages = new PagePool(kMostIdleByDefault);
+  static auto* const pages = new PagePool(kDefaultMaxIdleBytes);
   return *pages;
 }
 
@@ -40,7 +40,7 @@ struct PoolAllocator final : c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    const bool pools = bytes >= kLeastPooled && (kAlwaysPools || live_memory_pools > 0);
+    const bool pools = bytes >= kMinPooledBytes && (kAlwaysPools || live_memory_pools > 0);
     void* address = pools ? pooled_pages().allocate(bytes) : nullptr;
     if (address == nullptr) address = c10::alloc_cpu(bytes);  // which reports a lack of memory
     c10::profiledCPUMemoryReporter().New(address, bytes);
@@ -73,7 +73,7 @@ MemoryPool::MemoryPool() {
 
 MemoryPool::~MemoryPool() {
   if (--detail::live_memory_pools == 0)
-    detail::pooled_pages().set_most_idle(detail::kMostIdleByDefault);
+    detail::pooled_pages().set_most_idle(detail::kDefaultMaxIdleBytes);
 }
 
 }  // namespace shardwise

@@ -16,7 +16,7 @@ namespace shardwise::detail {
 namespace {
 
 constexpr size_t kHugePage = 2 << 20;
-constexpr size_t kLeastMapping = 64 << 20;  // pages that are never touched cost nothing
+constexpr size_t kMinMappingBytes = 64 << 20;  // pages that are never touched cost nothing
 
 size_t rounded_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
@@ -67,7 +67,7 @@ size_t PagePool::mapped_bytes() {
 
 bool PagePool::grow(size_t bytes) {
   trim(0);  // whatever is idle is too short
-  const size_t length = rounded_up(std::max(bytes, kLeastMapping), kHugePage);
+  const size_t length = rounded_up(std::max(bytes, kMinMappingBytes), kHugePage);
   void* const mapped =
       mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) return false;

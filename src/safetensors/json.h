@@ -14,14 +14,14 @@ using Json = nlohmann::json;
 inline Json parse_object(std::string_view text) {
   constexpr int kMaxDepth = 16;
   std::set<std::string> names;
-  const auto watch = [&](int depth, Json::parse_event_t event, const Json& value) {
+  const auto check_event = [&](int depth, Json::parse_event_t event, const Json& value) {
     if (depth > kMaxDepth) throw CheckpointError("its JSON is nested too deeply");
     if (event == Json::parse_event_t::key && depth == 1 && !names.insert(value).second) {
       throw CheckpointError("it lists " + value.dump() + " twice");
     }
     return true;
   };
-  Json json = Json::parse(text, watch, /*allow_exceptions=*/false);
+  Json json = Json::parse(text, check_event, /*allow_exceptions=*/false);
   if (!json.is_object()) throw CheckpointError("it has no valid JSON object where one belongs");
   return json;
 }

@@ -28,7 +28,7 @@ FileMap read_file_map(const Json& parent, const std::string& key) {
   return files;
 }
 
-void read_our_part(const Json& ours, Manifest& manifest) try {
+void read_shardwise_metadata(const Json& ours, Manifest& manifest) try {
   ours.at("id").get_to(manifest.id);
   if (!is_save_id(manifest.id)) throw CheckpointError("its `id` is not 16 hexadecimal digits");
   manifest.state = read_file_map(ours, "state_map");
@@ -57,7 +57,7 @@ Manifest parse_manifest(std::string_view json) {
     }
     manifest.version = version;
     if (manifest.version > kFormatVersion) return manifest;
-    read_our_part(ours, manifest);
+    read_shardwise_metadata(ours, manifest);
   }
   manifest.weights = read_file_map(index, "weight_map");
   return manifest;

@@ -21,12 +21,12 @@ namespace fs = std::filesystem;
 constexpr std::string_view kMarkerPrefix = ".shardwise-save-";
 
 std::string marker_name(const std::string& id) { return concat(kMarkerPrefix, id); }
-std::string draft_name(const std::string& id) { return concat(".index-", id, ".json"); }
+std::string temporary_index_name(const std::string& id) { return concat(".index-", id, ".json"); }
 
 /// True for a link that leads nowhere, too.
 bool has_entry(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
 
-bool remove_if_there(const fs::path& path) { return unlink(path.c_str()) == 0 || errno == ENOENT; }
+bool remove_if_exists(const fs::path& path) { return unlink(path.c_str()) == 0 || errno == ENOENT; }
 
 }  // namespace
 
@@ -95,18 +95,18 @@ void SaveFolder::mark(const std::string& id) const {
 }
 
 void SaveFolder::commit(const Manifest& manifest) const {
-  const fs::path draft = path_ / draft_name(id_);
-  OutputFile index(draft);
+  const fs::path temporary = path_ / temporary_index_name(id_);
+  OutputFile index(temporary);
   index.write(0, format_manifest(manifest));
   index.finish();
   // The last moment at which the old checkpoint can be kept: see that the new one opens.
-  const SafetensorsReader weights(draft);
+  const SafetensorsReader weights(temporary);
   const SafetensorsReader state(path_, weights.manifest().state);
 
   if (const std::string old = committed().id; !old.empty()) mark(old);
   handle_.sync();
-  if (std::rename(draft.c_str(), (path_ / kIndexName).c_str()) != 0)
-    fail_with_errno("rename", draft);
+  if (std::rename(temporary.c_str(), (path_ / kIndexName).c_str()) != 0)
+    fail_with_errno("rename", temporary);
   handle_.sync();
 }
 
@@ -121,13 +121,13 @@ void SaveFolder::remove_garbage(const std::string& kept) const {
   if (marked.empty()) return;
   handle_.sync();  // the index that was just read must be the one on the disk
   for (const std::string& id : marked) {
-    bool gone = remove_if_there(path_ / draft_name(id));
+    bool removed = remove_if_exists(path_ / temporary_index_name(id));
     for (int writer = 0; writer < kMaxWriters && id != kept; ++writer) {
       for (const bool is_state : {false, true}) {
-        gone &= remove_if_there(path_ / saved_file_name(id, writer, is_state));
+        removed &= remove_if_exists(path_ / saved_file_name(id, writer, is_state));
       }
     }
-    if (gone) remove_if_there(path_ / marker_name(id));
+    if (removed) remove_if_exists(path_ / marker_name(id));
   }
 }
 

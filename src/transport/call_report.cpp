@@ -9,14 +9,14 @@
 namespace shardwise::detail {
 namespace {
 
-constexpr size_t kMostReported = 16;
+constexpr size_t kMaxReportedRanks = 16;
 
 std::string calls_key(int rank) { return concat("calls/", rank); }
 
 std::map<int, std::string> fetch_posted(const Job& job, const std::vector<int>& ranks) {
   if (ranks.empty()) return {};
   const auto posted = std::make_shared<std::map<int, std::string>>();
-  const Deadline patience(1);
+  const Deadline deadline(1);
   try {
     BlockingWorker().run(
         [posted, ranks, shared = job.store] {
@@ -27,7 +27,7 @@ std::map<int, std::string> fetch_posted(const Job& job, const std::vector<int>& 
           }
         },
         [&] {
-          if (patience.passed()) throw PeerFailure("the store does not answer");
+          if (deadline.passed()) throw PeerFailure("the store does not answer");
         });
   } catch (const std::exception&) {
     return {};
@@ -45,19 +45,19 @@ void post_calls(c10d::Store& store, const CallLog& log) {
 
 std::string report_calls(const Members& members, std::span<const int> absent) {
   const Job& job = *members.job;
-  const std::vector<int> neighbours = job.calls->readable();
+  const std::vector<int> local_ranks = job.calls->readable();
   std::map<int, std::string> calls;
-  std::vector<int> distant;
+  std::vector<int> remote_ranks;
   for (const auto ranks :
-       {absent, std::span(&job.rank, 1), std::span(members.ranks), std::span(neighbours)}) {
+       {absent, std::span(&job.rank, 1), std::span(members.ranks), std::span(local_ranks)}) {
     for (const int rank : ranks) {
-      if (calls.size() == kMostReported || calls.contains(rank)) continue;
+      if (calls.size() == kMaxReportedRanks || calls.contains(rank)) continue;
       calls[rank] = job.calls->read(rank);
-      if (calls[rank].empty()) distant.push_back(rank);
+      if (calls[rank].empty()) remote_ranks.push_back(rank);
     }
   }
-  const auto posted = fetch_posted(job, distant);
-  for (const int rank : distant) {
+  const auto posted = fetch_posted(job, remote_ranks);
+  for (const int rank : remote_ranks) {
     calls[rank] = posted.contains(rank)
                       ? posted.at(rank) + "    (as of its host's last long wait)\n"
                       : "    unknown: it is on another host, which has reported nothing\n";

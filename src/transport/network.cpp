@@ -48,13 +48,13 @@ std::optional<std::string> source_address(const addrinfo& to) {
   return routed ? std::optional(host_text(address, length)) : std::nullopt;
 }
 
-std::string first_outward_address() {
+std::string first_external_address() {
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) return "127.0.0.1";
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
   for (; list != nullptr; list = list->ifa_next) {
-    const bool outward = (list->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING;
-    if (outward && list->ifa_addr != nullptr && list->ifa_addr->sa_family == AF_INET) {
+    const bool external = (list->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING;
+    if (external && list->ifa_addr != nullptr && list->ifa_addr->sa_family == AF_INET) {
       return host_text(list->ifa_addr, sizeof(sockaddr_in));
     }
   }
@@ -97,16 +97,16 @@ std::string own_address(const std::string& master) {
     const auto source = source_address(*to);
     if (source && !is_loopback(*source)) return *source;
   }
-  return first_outward_address();
+  return first_external_address();
 }
 
 Listener listen_on(const std::string& host, uint16_t port) {
-  const bool everywhere = !is_loopback(host);
-  int descriptor = open_listener(everywhere            ? "::"
+  const bool all_interfaces = !is_loopback(host);
+  int descriptor = open_listener(all_interfaces        ? "::"
                                  : host == "localhost" ? "127.0.0.1"
                                                        : host,
                                  port);
-  if (descriptor < 0 && everywhere && errno != EADDRINUSE) {
+  if (descriptor < 0 && all_interfaces && errno != EADDRINUSE) {
     descriptor = open_listener("0.0.0.0", port);  // a host without IPv6
   }
   if (descriptor < 0) {

@@ -32,10 +32,10 @@ std::string join(const Range& items, std::string_view separator = ", ") {
 /// "rank 2" or "ranks 1, 3", cut short when there are many.
 template <typename Range>
 std::string name_ranks(const Range& ranks) {
-  constexpr size_t kMostNamed = 16;
+  constexpr size_t kMaxNamed = 16;
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
   for (size_t i = 0; i < ranks.size(); ++i) {
-    if (i == kMostNamed) return concat(text, " and ", ranks.size() - i, " more");
+    if (i == kMaxNamed) return concat(text, " and ", ranks.size() - i, " more");
     text += concat(i > 0 ? ", " : "", ranks[i]);
   }
   return text;
@@ -44,7 +44,7 @@ std::string name_ranks(const Range& ranks) {
 /// For each distinct text of a map from rank to text: "  ranks 0, 2", `separator` and the text.
 template <typename Texts>
 std::string list_by_rank(const Texts& texts, std::string_view separator) {
-  constexpr size_t kMostListed = 16;
+  constexpr size_t kMaxListed = 16;
   std::vector<std::pair<std::string, std::vector<int>>> distinct;
   for (const auto& entry : texts) {
     auto same = std::find_if(distinct.begin(), distinct.end(),
@@ -52,7 +52,7 @@ std::string list_by_rank(const Texts& texts, std::string_view separator) {
     if (same == distinct.end()) same = distinct.insert(same, {entry.second, {}});
     same->second.push_back(entry.first);
   }
-  distinct.resize(std::min(distinct.size(), kMostListed));
+  distinct.resize(std::min(distinct.size(), kMaxListed));
   std::string listing;
   for (const auto& [text, ranks] : distinct)
     listing += concat("  ", name_ranks(ranks), separator, text);

@@ -26,7 +26,7 @@ std::vector<at::Tensor> parts_of(const at::Tensor& x, SplitSizes split) {
 }
 
 /// Whether the parts of `x` already lie one after another in memory.
-bool parts_are_flat(const at::Tensor& x, SplitSizes split) {
+bool parts_are_contiguous(const at::Tensor& x, SplitSizes split) {
   const auto outer = x.sizes().slice(0, split.dim);
   return std::all_of(outer.begin(), outer.end(), [](int64_t size) { return size == 1; });
 }
@@ -38,7 +38,7 @@ bool is_even(SplitSizes split) {
 
 /// The parts of `x` one after another, in one dimension.
 at::Tensor pack(const at::Tensor& x, SplitSizes split) {
-  if (parts_are_flat(x, split)) return x.view(-1);
+  if (parts_are_contiguous(x, split)) return x.view(-1);
   at::Tensor flat = at::empty({x.numel()}, x.options());
   int64_t offset = 0;
   for (const at::Tensor& part : parts_of(x, split)) {
@@ -100,13 +100,13 @@ class C10dTransport final : public Transport {
 
   void all_reduce(Fingerprint fingerprint, const at::Tensor& in, const at::Tensor& out,
                   ReduceOp op) override {
-    compare(fingerprint);
+    check_fingerprint(fingerprint);
     if (in.numel() == 0) return;
-    if (static_cast<int64_t>(in.nbytes()) * size_ <= kGatherLimit && !backend_is_quick(in, op)) {
+    if (static_cast<int64_t>(in.nbytes()) * size_ <= kGatherLimit && !prefers_backend_sum(in, op)) {
       const at::Tensor rows = at::empty({size_, in.numel()}, in.options());
-      gather_equal(in, rows);
+      all_gather_bytes(in, rows);
       reduce_rows(rows, out, op);
-    } else if (backend_sums(in, op)) {
+    } else if (backend_can_sum(in, op)) {
       if (!out.is_same(in)) out.copy_(in);
       connection_->run([tensors = std::vector{out.detach().view(-1)}](
                            c10d::Backend& backend) mutable { return backend.allreduce(tensors); });
@@ -122,10 +122,10 @@ class C10dTransport final : public Transport {
 
   void reduce_scatter(Fingerprint fingerprint, const at::Tensor& in, SplitSizes split,
                       const at::Tensor& out, ReduceOp op) override {
-    compare(fingerprint);
+    check_fingerprint(fingerprint);
     if (in.numel() == 0) return;
     at::Tensor packed = pack(in.detach(), split);
-    if (backend_is_quick(in, op) && is_even(split)) {
+    if (prefers_backend_sum(in, op) && is_even(split)) {
       connection_->run([packed, flat = out.detach().view(-1)](c10d::Backend& backend) mutable {
         return backend._reduce_scatter_base(flat, packed);
       });
@@ -133,16 +133,16 @@ class C10dTransport final : public Transport {
       return;
     }
     const at::Tensor rows = at::empty({size_, out.numel()}, in.options());
-    swap_bytes(packed, part_bytes(in, split), rows,
-               std::vector(size_, static_cast<int64_t>(out.nbytes())));
+    all_to_all_bytes(packed, part_bytes(in, split), rows,
+                     std::vector(size_, static_cast<int64_t>(out.nbytes())));
     reduce_rows(rows, out, op);
   }
 
   void all_gather(Fingerprint fingerprint, const at::Tensor& in, const at::Tensor& out,
                   SplitSizes split) override {
-    compare(fingerprint);
+    check_fingerprint(fingerprint);
     if (out.numel() == 0) return;
-    if (is_even(split) && parts_are_flat(out, split)) return gather_equal(in, out);
+    if (is_even(split) && parts_are_contiguous(out, split)) return all_gather_bytes(in, out);
     const int64_t pitch = out.numel() / out.size(split.dim) *
                           *std::max_element(split.sizes.begin(), split.sizes.end());
     at::Tensor padded = in;
@@ -152,21 +152,22 @@ class C10dTransport final : public Transport {
       padded.narrow(0, 0, in.numel()).copy_(in.view(-1));
     }
     const at::Tensor flat = at::empty({size_ * pitch}, in.options());
-    gather_equal(padded, flat);
+    all_gather_bytes(padded, flat);
     unpack(flat, pitch, out, split);
   }
 
   void all_to_all(Fingerprint fingerprint, const at::Tensor& in, SplitSizes in_split,
                   const at::Tensor& out, SplitSizes out_split) override {
-    compare(fingerprint);
-    const bool direct = parts_are_flat(out, out_split);
+    check_fingerprint(fingerprint);
+    const bool direct = parts_are_contiguous(out, out_split);
     const at::Tensor flat = direct ? out : at::empty({out.numel()}, out.options());
-    swap_bytes(pack(in, in_split), part_bytes(in, in_split), flat, part_bytes(out, out_split));
+    all_to_all_bytes(pack(in, in_split), part_bytes(in, in_split), flat,
+                     part_bytes(out, out_split));
     if (!direct) unpack(flat, 0, out, out_split);
   }
 
   void broadcast(Fingerprint fingerprint, const at::Tensor& x, int root) override {
-    compare(fingerprint);
+    check_fingerprint(fingerprint);
     if (x.numel() == 0) return;
     connection_->run([tensors = std::vector{as_bytes(x)}, root](c10d::Backend& backend) mutable {
       c10d::BroadcastOptions options;
@@ -176,11 +177,11 @@ class C10dTransport final : public Transport {
   }
 
  private:
-  void compare(Fingerprint fingerprint) {
+  void check_fingerprint(Fingerprint fingerprint) {
     if (fingerprint != kUnchecked) connection_->checked_barrier(fingerprint);
   }
 
-  bool backend_sums(const at::Tensor& x, ReduceOp op) const {
+  bool backend_can_sum(const at::Tensor& x, ReduceOp op) const {
     if (op != ReduceOp::Sum && op != ReduceOp::Mean) return false;
     const auto dtype = x.scalar_type();
     if (dtype == at::kHalf || dtype == at::kBFloat16) return !reduce_in_float32_;
@@ -188,18 +189,18 @@ class C10dTransport final : public Transport {
   }
 
   /// Whether the backend's own sum is the best choice at every size.
-  bool backend_is_quick(const at::Tensor& x, ReduceOp op) const {
-    return connection_->has_reduce_scatter() && backend_sums(x, op);
+  bool prefers_backend_sum(const at::Tensor& x, ReduceOp op) const {
+    return connection_->has_reduce_scatter() && backend_can_sum(x, op);
   }
 
-  void gather_equal(const at::Tensor& in, const at::Tensor& out) {
+  void all_gather_bytes(const at::Tensor& in, const at::Tensor& out) {
     connection_->run([in = as_bytes(in), out = as_bytes(out)](c10d::Backend& backend) mutable {
       return backend._allgather_base(out, in);
     });
   }
 
-  void swap_bytes(const at::Tensor& in, std::vector<int64_t> sent, const at::Tensor& out,
-                  std::vector<int64_t> received) {
+  void all_to_all_bytes(const at::Tensor& in, std::vector<int64_t> sent, const at::Tensor& out,
+                        std::vector<int64_t> received) {
     connection_->run([in = as_bytes(in), out = as_bytes(out), sent = std::move(sent),
                       received = std::move(received)](c10d::Backend& backend) mutable {
       return backend.alltoall_base(out, in, received, sent);

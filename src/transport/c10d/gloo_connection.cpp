@@ -32,21 +32,21 @@ struct GlooState {
 
 /// Whether all ranks gave the same digest, in ceil(log2(size)) rounds. In each round a rank passes
 /// on the least and greatest digest it has heard of, twice as far as in the round before.
-bool all_agree(GlooState& state, Fingerprint fingerprint) {
+bool fingerprints_match(GlooState& state, Fingerprint fingerprint) {
   c10d::Backend& backend = *state.backend;
   const int rank = backend.getRank();
   const int size = backend.getSize();
-  std::vector known = {at::full({2}, static_cast<int64_t>(fingerprint), at::kLong)};
-  std::vector heard = {at::empty({2}, at::kLong)};
-  auto* range = known[0].data_ptr<int64_t>();
-  const auto* theirs = heard[0].data_ptr<int64_t>();
+  std::vector sent = {at::full({2}, static_cast<int64_t>(fingerprint), at::kLong)};
+  std::vector received = {at::empty({2}, at::kLong)};
+  auto* range = sent[0].data_ptr<int64_t>();
+  const auto* theirs = received[0].data_ptr<int64_t>();
   for (int distance = 1; distance < size; distance *= 2) {
     const int from = (rank - distance + size) % size;
     const int to = (rank + distance) % size;
     state.awaited = from;
-    const auto receiving = backend.recv(heard, from, distance);
+    const auto receiving = backend.recv(received, from, distance);
     state.awaited = to;
-    backend.send(known, to, distance)->wait();
+    backend.send(sent, to, distance)->wait();
     state.awaited = from;
     receiving->wait();
     range[0] = std::min(range[0], theirs[0]);
@@ -62,7 +62,7 @@ c10::intrusive_ptr<c10d::Store> wait_for_members(const c10::intrusive_ptr<c10d::
                                                  const Members& members,
                                                  const FailureDetector& detector,
                                                  const CallLog& calls, bool local) {
-  std::optional late = report_delay(detector);
+  std::optional report_at = report_delay(detector);
   const Deadline deadline(detector.timeout_seconds());
   auto keys = c10::make_intrusive<c10d::PrefixStore>(members.key + "/gloo", store);
   StoreBarrier barrier(*keys, "roll", members.size());
@@ -76,9 +76,9 @@ c10::intrusive_ptr<c10d::Store> wait_for_members(const c10::intrusive_ptr<c10d::
       for (int& member : absent) member = members.ranks[member];
       throw detector.timeout(absent);
     }
-    if (late && late->passed()) {
+    if (report_at && report_at->passed()) {
       post_calls(*store, calls);
-      late.reset();
+      report_at.reset();
     }
     if (store->check({kFailureKey}) && !barrier.is_complete()) {
       throw PeerFailure(failed_first(store->get_to_str(kFailureKey)));
@@ -100,7 +100,7 @@ class GlooConnection final : public C10dConnection {
 
   void checked_barrier(Fingerprint fingerprint) override {
     run_collective([state = state_, fingerprint] {
-      if (!all_agree(*state, fingerprint)) throw CallMismatch();
+      if (!fingerprints_match(*state, fingerprint)) throw CallMismatch();
     });
   }
 
@@ -139,7 +139,7 @@ class GlooConnection final : public C10dConnection {
     const auto timed =
         c10::make_scope_exit([&, start = Clock::now()] { waited_ += Clock::now() - start; });
     if (!worker_) connect();
-    ++tasks_;
+    ++task_count_;
     // Nobody is awaited by name: a rank may finish its part and go, and Gloo sees the rest.
     run_blocking({}, 0, std::move(task));
   }
@@ -148,12 +148,12 @@ class GlooConnection final : public C10dConnection {
   void run_blocking(std::span<const int> awaited, double grace, std::function<void()> task) {
     Watchdog watchdog(detector_);
     const Deadline deadline(detector_.timeout_seconds() + grace);
-    const Deadline late = report_delay(detector_);
+    const Deadline report_at = report_delay(detector_);
     bool reported = false;
     try {
       worker_->run(std::move(task), [&] {
         watchdog.check(awaited);
-        if (tasks_ > 0 && !reported && late.passed()) reported = report_waiting();
+        if (task_count_ > 0 && !reported && report_at.passed()) reported = report_waiting();
         if (deadline.passed()) throw detector_.timeout(find_absent());
       });
     } catch (const PeerFailure&) {
@@ -170,7 +170,7 @@ class GlooConnection final : public C10dConnection {
   /// Notes in the store which errand this rank is stuck in. `set` does not wait for an answer.
   bool report_waiting() {
     try {
-      state_->store->set(waiting_key(members_.rank), std::to_string(tasks_));
+      state_->store->set(waiting_key(members_.rank), std::to_string(task_count_));
       post_calls(*state_->job_store, *members_.job->calls);
     } catch (const std::exception&) {
       return false;  // without the store, a timeout names nobody
@@ -182,22 +182,22 @@ class GlooConnection final : public C10dConnection {
   std::vector<int> find_absent() const {
     // A store that does not answer is most likely served by a rank 0 that is stopped.
     std::vector<int> server(members_.job->store_lease.use_count() > 0 ? 1 : 0, 0);
-    if (tasks_ == 0) return members_arrived_ ? std::vector<int>{} : server;
+    if (task_count_ == 0) return members_arrived_ ? std::vector<int>{} : server;
     std::vector<std::pair<int, std::string>> keys;
     for (int rank = 0; rank < members_.size(); ++rank) {
       if (rank != members_.rank) keys.emplace_back(members_.ranks[rank], waiting_key(rank));
     }
     const auto absent = std::make_shared<std::vector<int>>();
-    const Deadline patience(1);
+    const Deadline deadline(1);
     try {
       BlockingWorker().run(
-          [absent, keys, store = state_->store, task = std::to_string(tasks_)] {
+          [absent, keys, store = state_->store, task = std::to_string(task_count_)] {
             for (const auto& [rank, key] : keys) {
               if (!store->check({key}) || store->get_to_str(key) != task) absent->push_back(rank);
             }
           },
           [&] {
-            if (patience.passed()) throw PeerFailure("the store does not answer");
+            if (deadline.passed()) throw PeerFailure("the store does not answer");
           });
     } catch (const std::exception&) {
       return server;
@@ -207,9 +207,9 @@ class GlooConnection final : public C10dConnection {
 
   /// Gloo knows only of a closed socket. The board may know whose, and why.
   std::string explain_error(const std::exception& error) const {
-    for (int look = 0; look < 3; ++look) {
+    for (int attempt = 0; attempt < 3; ++attempt) {
       std::this_thread::sleep_for(kPollInterval);
-      if (const auto find_failure = detector_.find_failure(members_.ranks)) return *find_failure;
+      if (const auto failure = detector_.find_failure(members_.ranks)) return *failure;
     }
     const int awaited = state_->awaited;
     if (awaited >= 0) {
@@ -228,7 +228,7 @@ class GlooConnection final : public C10dConnection {
   std::optional<BlockingWorker> worker_;
   Clock::duration waited_ = {};
   bool members_arrived_ = false;
-  uint64_t tasks_ = 0;  // since connecting; the same on all members
+  uint64_t task_count_ = 0;  // since connecting; the same on all members
 };
 
 }  // namespace

@@ -13,38 +13,38 @@ namespace {
 enum class Progress : uint32_t { Unfinished, Done, Failed };
 
 /// Text that is cut to fit. A reader that races with the writer gets wrong letters, and no worse.
-template <size_t kRoom>
-struct ShortText {
-  void set(std::string_view text) { length = text.copy(letters.data(), kRoom); }
-  std::string get() const { return {letters.data(), std::min<size_t>(length, kRoom)}; }
+template <size_t kCapacity>
+struct FixedString {
+  void set(std::string_view text) { length = text.copy(chars.data(), kCapacity); }
+  std::string get() const { return {chars.data(), std::min<size_t>(length, kCapacity)}; }
 
   uint8_t length;
-  std::array<char, kRoom> letters;
+  std::array<char, kCapacity> chars;
 };
 
 }  // namespace
 
 struct CallLog::Page {
   struct Entry {
-    std::atomic<uint64_t> ticket;  // 0 while it is unused or being written
+    std::atomic<uint64_t> sequence;  // 0 while it is unused or being written
     std::atomic<Progress> progress;
     uint64_t number;
-    ShortText<23> operation;
-    ShortText<39> group;
-    ShortText<167> caller;
+    FixedString<23> operation;
+    FixedString<39> group;
+    FixedString<167> caller;
   };
 
-  Entry& entry(uint64_t ticket) { return entries[ticket % entries.size()]; }
+  Entry& entry(uint64_t sequence) { return entries[sequence % entries.size()]; }
 
   std::string describe() const {
     constexpr size_t kLatestShown = 3;
     std::map<uint64_t, const Entry*> in_order;
     for (const Entry& entry : entries) {
-      if (const uint64_t ticket = entry.ticket) in_order[ticket] = &entry;
+      if (const uint64_t sequence = entry.sequence) in_order[sequence] = &entry;
     }
     std::string lines = in_order.empty() ? "    no call yet\n" : "";
     size_t later = in_order.size();
-    for (const auto& [ticket, entry] : in_order) {
+    for (const auto& [sequence, entry] : in_order) {
       const Progress progress = entry->progress;
       if (later-- > kLatestShown && progress != Progress::Unfinished) continue;
       const std::string caller = entry->caller.get();
@@ -74,21 +74,22 @@ CallLog::~CallLog() = default;
 
 uint64_t CallLog::begin(std::string_view group, uint64_t number, std::string_view operation,
                         std::string_view caller) {
-  const uint64_t ticket = tickets_.fetch_add(1, std::memory_order_relaxed) + 1;
-  Page::Entry& entry = page_->entry(ticket);
-  entry.ticket.store(0, std::memory_order_relaxed);
+  const uint64_t sequence = last_sequence_.fetch_add(1, std::memory_order_relaxed) + 1;
+  Page::Entry& entry = page_->entry(sequence);
+  entry.sequence.store(0, std::memory_order_relaxed);
   entry.progress.store(Progress::Unfinished, std::memory_order_relaxed);
   entry.number = number;
   entry.operation.set(operation);
   entry.group.set(group);
   entry.caller.set(caller);
-  entry.ticket.store(ticket, std::memory_order_release);
-  return ticket;
+  entry.sequence.store(sequence, std::memory_order_release);
+  return sequence;
 }
 
-void CallLog::end(uint64_t ticket, bool failed) {
-  Page::Entry& entry = page_->entry(ticket);
-  if (entry.ticket.load(std::memory_order_relaxed) != ticket) return;  // later calls replaced it
+void CallLog::end(uint64_t sequence, bool failed) {
+  Page::Entry& entry = page_->entry(sequence);
+  if (entry.sequence.load(std::memory_order_relaxed) != sequence)
+    return;  // later calls replaced it
   entry.progress.store(failed ? Progress::Failed : Progress::Done, std::memory_order_relaxed);
 }
 

@@ -23,7 +23,7 @@ class CallLog {
   /// Notes a group's call number `number`, and returns the ticket for `end`.
   uint64_t begin(std::string_view group, uint64_t number, std::string_view operation,
                  std::string_view caller);
-  void end(uint64_t ticket, bool failed);
+  void end(uint64_t sequence, bool failed);
 
   /// The world ranks whose logs `read` may find.
   std::vector<int> readable() const;
@@ -39,7 +39,7 @@ class CallLog {
   Mapping shared_;
   std::unique_ptr<Page> unshared_;
   Page* page_;
-  std::atomic<uint64_t> tickets_ = 0;
+  std::atomic<uint64_t> last_sequence_ = 0;
 };
 
 }  // namespace shardwise::detail

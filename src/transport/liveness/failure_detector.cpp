@@ -41,9 +41,9 @@ Timeout FailureDetector::timeout(std::span<const int> absent) const {
 
 void Watchdog::check(std::span<const int> awaited) {
   detector_.check();
-  const auto find_failure = detector_.find_failure(awaited);
-  if (find_failure && saw_failure_) throw PeerFailure(*find_failure);
-  saw_failure_ = find_failure.has_value();
+  const auto failure = detector_.find_failure(awaited);
+  if (failure && saw_failure_) throw PeerFailure(*failure);
+  saw_failure_ = failure.has_value();
 }
 
 }  // namespace shardwise::detail

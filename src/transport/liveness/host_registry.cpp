@@ -28,7 +28,7 @@ struct alignas(64) HostRegistry::Header {
   std::array<char, 6000> cause;
 };
 
-struct HostRegistry::Row {
+struct HostRegistry::RankEntry {
   std::atomic<RankState> state;
   uint64_t network;
   std::atomic<uint64_t> page;  // its offset, or 0
@@ -39,15 +39,15 @@ std::string left_early(int rank) {
 }
 
 size_t HostRegistry::bytes_for(int world_size) {
-  return whole_pages(sizeof(Header) + sizeof(Row) * world_size);
+  return whole_pages(sizeof(Header) + sizeof(RankEntry) * world_size);
 }
 
 HostRegistry::Header& HostRegistry::header() const {
   return *reinterpret_cast<Header*>(mapping_.get());
 }
 
-HostRegistry::Row& HostRegistry::row(int rank) const {
-  return reinterpret_cast<Row*>(mapping_.get() + sizeof(Header))[rank];
+HostRegistry::RankEntry& HostRegistry::entry(int rank) const {
+  return reinterpret_cast<RankEntry*>(mapping_.get() + sizeof(Header))[rank];
 }
 
 std::shared_ptr<HostRegistry> HostRegistry::attach(const std::string& name, int rank,
@@ -65,13 +65,13 @@ HostRegistry::HostRegistry(std::unique_ptr<Segment> segment, Mapping mapping, in
       mapping_(std::move(mapping)),
       rank_(rank),
       world_size_(world_size) {
-  row(rank_).network = network_namespace();
-  row(rank_).state = RankState::Running;
+  entry(rank_).network = network_namespace();
+  entry(rank_).state = RankState::Running;
 }
 
-HostRegistry::~HostRegistry() { row(rank_).state = RankState::Left; }
+HostRegistry::~HostRegistry() { entry(rank_).state = RankState::Left; }
 
-bool HostRegistry::has(int rank) const { return row(rank).state != RankState::Absent; }
+bool HostRegistry::has(int rank) const { return entry(rank).state != RankState::Absent; }
 
 bool HostRegistry::has_all(std::span<const int> ranks) const {
   return std::all_of(ranks.begin(), ranks.end(), [&](int rank) { return has(rank); });
@@ -79,7 +79,7 @@ bool HostRegistry::has_all(std::span<const int> ranks) const {
 
 bool HostRegistry::share_loopback(std::span<const int> ranks) const {
   return std::all_of(ranks.begin(), ranks.end(), [&](int rank) {
-    return has(rank) && row(rank).network == row(rank_).network;
+    return has(rank) && entry(rank).network == entry(rank_).network;
   });
 }
 
@@ -87,7 +87,7 @@ std::optional<std::string> HostRegistry::exit_reason(int rank) const {
   if (rank == rank_ || !has(rank)) return std::nullopt;
   // In this order: a rank that leaves says so before its lock goes.
   const bool alive = segment_->is_locked_by(rank);
-  if (row(rank).state == RankState::Left) return left_early(rank);
+  if (entry(rank).state == RankState::Left) return left_early(rank);
   if (alive) return std::nullopt;
   return concat("rank ", rank, " died or exited; its own output may say why");
 }
@@ -113,12 +113,12 @@ std::vector<int> HostRegistry::ranks() const {
 }
 
 Mapping HostRegistry::open_own_page() {
-  row(rank_).page = allocate(whole_pages(1)).value_or(0);
+  entry(rank_).page = allocate(whole_pages(1)).value_or(0);
   return page_of(rank_);
 }
 
 Mapping HostRegistry::page_of(int rank) const {
-  const uint64_t offset = row(rank).page;
+  const uint64_t offset = entry(rank).page;
   return offset == 0 ? Mapping() : segment_->map(offset, whole_pages(1));
 }
 

@@ -51,10 +51,10 @@ class HostRegistry {
 
  private:
   struct Header;
-  struct Row;
+  struct RankEntry;
   static size_t bytes_for(int world_size);
   Header& header() const;
-  Row& row(int rank) const;
+  RankEntry& entry(int rank) const;
 
   std::unique_ptr<Segment> segment_;
   Mapping mapping_;

@@ -6,10 +6,10 @@ namespace shardwise::detail {
 namespace {
 
 /// Up to this many bytes, one meeting beats the smaller traffic of slicing.
-constexpr size_t kWholeLimit = 16 << 10;
+constexpr size_t kMaxOneShotBytes = 16 << 10;
 
 /// From this size on, a result will have left the caches before it is used.
-constexpr size_t kLeastStreamed = 8 << 20;
+constexpr size_t kMinStreamedBytes = 8 << 20;
 
 size_t longest(std::span<const Block> parts) {
   size_t bytes = 0;
@@ -20,7 +20,7 @@ size_t longest(std::span<const Block> parts) {
 /// Calls `round(offset)` for each `step` of `total` bytes, and once if there are none: an empty
 /// call meets too. The first round may still change `total`.
 template <typename Round>
-void in_rounds(const size_t& total, size_t step, Round round) {
+void for_each_round(const size_t& total, size_t step, Round round) {
   size_t offset = 0;
   do {
     round(offset);
@@ -30,7 +30,7 @@ void in_rounds(const size_t& total, size_t step, Round round) {
 
 }  // namespace
 
-size_t ShmAlgorithms::share() const {
+size_t ShmAlgorithms::slot_bytes() const {
   return buffers_.capacity() / buffers_.size() / ShmBuffers::kAlignment * ShmBuffers::kAlignment;
 }
 
@@ -50,18 +50,18 @@ void ShmAlgorithms::combine(Kernel kernel, size_t pitch, size_t offset, const st
 
 void ShmAlgorithms::all_reduce(Fingerprint fingerprint, Block in, std::byte* out, Kernel kernel) {
   // Between two ranks, slicing moves no fewer bytes.
-  if (buffers_.size() == 2 || in.bytes() <= kWholeLimit) {
-    all_reduce_whole(fingerprint, in, out, kernel);
+  if (buffers_.size() == 2 || in.bytes() <= kMaxOneShotBytes) {
+    all_reduce_one_shot(fingerprint, in, out, kernel);
   } else {
-    all_reduce_sliced(fingerprint, in, out, kernel);
+    all_reduce_two_shot(fingerprint, in, out, kernel);
   }
 }
 
 // Every rank publishes a piece, and reduces all ranks' pieces straight into its output.
-void ShmAlgorithms::all_reduce_whole(Fingerprint fingerprint, Block in, std::byte* out,
-                                     Kernel kernel) {
+void ShmAlgorithms::all_reduce_one_shot(Fingerprint fingerprint, Block in, std::byte* out,
+                                        Kernel kernel) {
   const size_t step = buffers_.capacity();
-  in_rounds(in.bytes(), step, [&](size_t offset) {
+  for_each_round(in.bytes(), step, [&](size_t offset) {
     writer_.write(in, offset, step, buffers_.send_buffer());
     buffers_.exchange(fingerprint);
     combine(kernel, 0, 0, in.data + offset, in.available(offset, step), out + offset);
@@ -70,13 +70,13 @@ void ShmAlgorithms::all_reduce_whole(Fingerprint fingerprint, Block in, std::byt
 
 // A piece is cut into one slice a rank. In one round each rank reduces its own slice, and in the
 // next it publishes the result, so a rank reads twice the piece however many ranks there are.
-void ShmAlgorithms::all_reduce_sliced(Fingerprint fingerprint, Block in, std::byte* out,
-                                      Kernel kernel) {
+void ShmAlgorithms::all_reduce_two_shot(Fingerprint fingerprint, Block in, std::byte* out,
+                                        Kernel kernel) {
   const size_t size = buffers_.size();
   const size_t me = buffers_.rank();
-  const size_t step = share() * size;
+  const size_t step = slot_bytes() * size;
   const Block result = Block::flat(out, in.bytes());
-  in_rounds(in.bytes(), step, [&](size_t offset) {
+  for_each_round(in.bytes(), step, [&](size_t offset) {
     const size_t unit = size * ShmBuffers::kAlignment;
     const size_t slice = (in.available(offset, step) + unit - 1) / unit * ShmBuffers::kAlignment;
     for (size_t rank = 0; rank < size; ++rank) {
@@ -99,9 +99,9 @@ void ShmAlgorithms::all_reduce_sliced(Fingerprint fingerprint, Block in, std::by
 void ShmAlgorithms::reduce_scatter(Fingerprint fingerprint, std::span<const Block> parts,
                                    std::byte* out, Kernel kernel) {
   const int me = buffers_.rank();
-  const size_t step = share();
+  const size_t step = slot_bytes();
   const Block& mine = parts[me];
-  in_rounds(longest(parts), step, [&](size_t offset) {
+  for_each_round(longest(parts), step, [&](size_t offset) {
     for (int rank = 0; rank < buffers_.size(); ++rank) {
       if (rank == me && mine.has_long_runs()) continue;
       writer_.write(parts[rank], offset, step, buffers_.send_buffer() + slot(me, rank) * step);
@@ -123,13 +123,13 @@ void ShmAlgorithms::all_gather(Fingerprint fingerprint, Block in, std::span<cons
   size_t total = 0;
   for (const Block& part : parts) total += part.bytes();
   const auto fill = [&](const Block& part, size_t offset, const std::byte* from) {
-    if (total < kLeastStreamed || !part.has_long_runs()) return part.write(offset, step, from);
+    if (total < kMinStreamedBytes || !part.has_long_runs()) return part.write(offset, step, from);
     part.for_each_run(offset, step, [=](std::byte* run, size_t done, size_t length) {
       stream_copy(run, from + done, length);
     });
     end_streaming();
   };
-  in_rounds(longest(parts), step, [&](size_t offset) {
+  for_each_round(longest(parts), step, [&](size_t offset) {
     writer_.write(in, offset, step, buffers_.send_buffer());
     buffers_.exchange(fingerprint);
     if (parts[me].data != in.data && offset < in.bytes()) fill(parts[me], offset, in.data + offset);
@@ -141,9 +141,9 @@ void ShmAlgorithms::all_gather(Fingerprint fingerprint, Block in, std::span<cons
 
 void ShmAlgorithms::all_to_all(Fingerprint fingerprint, std::span<const Block> sent,
                                std::span<const Block> received) {
-  const size_t step = share();
+  const size_t step = slot_bytes();
   size_t total = longest(sent);  // of any rank, after the first round
-  in_rounds(total, step, [&](size_t offset) {
+  for_each_round(total, step, [&](size_t offset) {
     for (int rank = 0; rank < buffers_.size(); ++rank) {
       writer_.write(sent[rank], offset, step,
                     buffers_.send_buffer() + slot(buffers_.rank(), rank) * step);

@@ -28,8 +28,8 @@ class ShmAlgorithms {
                   std::span<const Block> received);
 
  private:
-  void all_reduce_whole(Fingerprint fingerprint, Block in, std::byte* out, Kernel kernel);
-  void all_reduce_sliced(Fingerprint fingerprint, Block in, std::byte* out, Kernel kernel);
+  void all_reduce_one_shot(Fingerprint fingerprint, Block in, std::byte* out, Kernel kernel);
+  void all_reduce_two_shot(Fingerprint fingerprint, Block in, std::byte* out, Kernel kernel);
   /// Which of an outbox's equal parts is for the rank `to`.
   size_t slot(int from, int to) const;
   /// Reduces this rank's `own` with what every peer left for it, from `offset` on in a slot of
@@ -37,7 +37,7 @@ class ShmAlgorithms {
   void combine(Kernel kernel, size_t pitch, size_t offset, const std::byte* own, size_t bytes,
                std::byte* out);
   /// An outbox's room for each destination.
-  size_t share() const;
+  size_t slot_bytes() const;
 
   ShmBuffers& buffers_;
   SendBufferWriter writer_;

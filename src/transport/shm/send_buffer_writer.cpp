@@ -7,7 +7,7 @@ namespace shardwise::detail {
 namespace {
 
 /// Smaller copies are too short to time.
-constexpr size_t kLeastTimed = 16 << 10;
+constexpr size_t kMinTimedBytes = 16 << 10;
 /// One copy in this many tries the way that is not in use. Odd, so that both buffers take turns.
 constexpr uint32_t kTrialPeriod = 33;
 /// Streaming must win by this much, since it makes the reader go to memory too.
@@ -18,7 +18,8 @@ constexpr double kStreamingMargin = 1.5;
 void SendBufferWriter::write(const Block& block, size_t offset, size_t limit,
                              std::byte* send_buffer) {
   const size_t bytes = block.available(offset, limit);
-  if (bytes < kLeastTimed || !block.has_long_runs()) return block.read(offset, limit, send_buffer);
+  if (bytes < kMinTimedBytes || !block.has_long_runs())
+    return block.read(offset, limit, send_buffer);
 
   const bool streaming_wins =
       std::min(plain_[0], plain_[1]) > kStreamingMargin * std::min(streaming_[0], streaming_[1]);

@@ -18,7 +18,7 @@ constexpr std::chrono::microseconds kYieldTime{500};
 
 static_assert(std::atomic<uint32_t>::is_always_lock_free, "counters are shared between processes");
 
-void relax() {
+void cpu_relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -94,7 +94,7 @@ uint64_t ShmBuffers::exchange(Fingerprint fingerprint, uint64_t extent) {
 bool ShmBuffers::spin_for(int rank) const {
   for (int spin = 0; spin < kSpins; ++spin) {
     if (has_arrived(rank)) return true;
-    relax();
+    cpu_relax();
   }
   return false;
 }
@@ -108,31 +108,32 @@ void ShmBuffers::wait_for(int rank) {
 
 void ShmBuffers::sleep_until_all_arrive() const {
   Watchdog watchdog(detector_);
-  auto next_look = Clock::now() + kPollInterval;
+  auto next_poll = Clock::now() + kPollInterval;
   while (true) {
     std::vector<int> absent;  // world ranks
     int awaited = -1;
-    int gone = -1;
+    int departed = -1;
     for (int peer = size() - 1; peer >= 0; --peer) {
       const bool left = flags(peer).left.load() != 0;  // first: it may arrive, then leave
       if (has_arrived(peer)) continue;
       absent.insert(absent.begin(), ranks_[peer]);
       awaited = peer;
-      if (left) gone = ranks_[peer];
+      if (left) departed = ranks_[peer];
     }
     if (absent.empty()) return;
 
     const auto now = Clock::now();
-    if (now >= next_look) {
+    if (now >= next_poll) {
       watchdog.check(absent);
-      if (gone >= 0) throw PeerFailure(detector_.find_failure(absent).value_or(left_early(gone)));
+      if (departed >= 0)
+        throw PeerFailure(detector_.find_failure(absent).value_or(left_early(departed)));
       if (watchdog.deadline().passed()) throw detector_.timeout(absent);
-      next_look = now + kPollInterval;
+      next_poll = now + kPollInterval;
     }
     RankFlags& theirs = flags(awaited);
     theirs.sleepers.fetch_add(1);
     if (theirs.round.load() == round_ - 1) {
-      sleep_while_equal(theirs.round, round_ - 1, next_look - now);
+      sleep_while_equal(theirs.round, round_ - 1, next_poll - now);
     }
     theirs.sleepers.fetch_sub(1);
   }

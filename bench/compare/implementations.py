@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from .job import Contender
+from .job import Implementation
 
 OURS = "Shardwise"
 
@@ -20,12 +20,12 @@ KEEP_MEMORY = {
 
 
 @dataclass
-class Field:
+class Setup:
     ranks: int
     device: str
 
     @property
-    def is_crowded(self) -> bool:
+    def is_oversubscribed(self) -> bool:
         return self.device == "cpu" and self.ranks > len(os.sched_getaffinity(0))
 
     def launcher(self, ranks: int | None = None) -> list[str]:
@@ -34,17 +34,17 @@ class Field:
     def worker(self, layout: str) -> list[str]:
         return ["--", "bench_worker", f"parallel: {{device: {self.device}, {layout}}}"]
 
-    def ours(self, layout: str = "tensor: auto", name: str = OURS) -> Contender:
-        return Contender(name, self.ranks, [self.launcher() + self.worker(layout)])
+    def ours(self, layout: str = "tensor: auto", name: str = OURS) -> Implementation:
+        return Implementation(name, self.ranks, [self.launcher() + self.worker(layout)])
 
-    def ours_alone(self) -> Contender:
+    def ours_alone(self) -> Implementation:
         """One rank, with the threads that it has among the others."""
         ask = [*self.launcher(), "--no-label", "--", "printenv", "OMP_NUM_THREADS"]
         threads = subprocess.check_output(ask, text=True).split()[0]
         variables = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-        return Contender("one rank", 1, [self.launcher(1) + self.worker("")], variables)
+        return Implementation("one rank", 1, [self.launcher(1) + self.worker("")], variables)
 
-    def python(self, name: str, both_ways: bool = True) -> list[Contender]:
+    def python(self, name: str, both_allocators: bool = True) -> list[Implementation]:
         # Gloo's socket thread otherwise displaces the thread whose lock it then spins on.
         command = [*self.launcher(), "--", "chrt", "--batch", "0", sys.executable]
         command += ["-m", "compare.peer_worker", name, self.device]
@@ -54,14 +54,16 @@ class Field:
         }
         if name == "Megatron-Core":
             variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # its overlap relies on that
-        ways = [Contender(name, self.ranks, [command], variables)]
-        if self.device == "cpu" and both_ways:
-            ways.append(
-                Contender(f"{name}, keeping memory", self.ranks, [command], variables | KEEP_MEMORY)
+        variants = [Implementation(name, self.ranks, [command], variables)]
+        if self.device == "cpu" and both_allocators:
+            variants.append(
+                Implementation(
+                    f"{name}, keeping memory", self.ranks, [command], variables | KEEP_MEMORY
+                )
             )
-        return ways
+        return variants
 
-    def open_mpi(self) -> list[Contender]:
+    def open_mpi(self) -> list[Implementation]:
         """With and without its single-copy transfers, since either may be the faster."""
         if self.device != "cpu" or not shutil.which("bench_mpi_worker"):
             return []
@@ -69,11 +71,13 @@ class Field:
         command += [
             "--oversubscribe",
             "--bind-to",
-            "none" if self.is_crowded else "core:overload-allowed",
+            "none" if self.is_oversubscribed else "core:overload-allowed",
         ]
         command += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
-        ways = {"Open MPI": [], "Open MPI, copying twice": ["--mca", "smsc", "^cma"]}
+        variants = {"Open MPI": [], "Open MPI, copying twice": ["--mca", "smsc", "^cma"]}
         return [
-            Contender(name, self.ranks, [[*command, *way, "bench_mpi_worker"]], KEEP_MEMORY)
-            for name, way in ways.items()
+            Implementation(
+                name, self.ranks, [[*command, *variant, "bench_mpi_worker"]], KEEP_MEMORY
+            )
+            for name, variant in variants.items()
         ]

@@ -4,9 +4,9 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
-from .job import BenchError, Job, Order
+from .job import BenchError, Job, Request
 
-LEAST_SECONDS = 0.04  # of one turn
+MIN_SECONDS = 0.04  # of one turn
 
 
 @dataclass
@@ -22,9 +22,9 @@ class Timing:
 
 
 @dataclass
-class Race:
+class Comparison:
     label: str
-    order: Order
+    order: Request
     timings: dict[str, Timing]
 
 
@@ -39,30 +39,32 @@ def check_agreement(label: str, checks: dict[str, list[list[float]]], tolerance:
                 raise BenchError(f"{label}: {name} gives {theirs}, but {first} gives {ours}")
 
 
-def race(label: str, order: Order, jobs: list[Job], rounds: int) -> Race:
+def compare(label: str, request: Request, jobs: list[Job], rounds: int) -> Comparison:
     checks = {
-        job.contender.name: [answer["check"] for answer in job.ask(order | job.contender.changes)]
+        job.implementation.name: [
+            answer["check"] for answer in job.ask(request | job.implementation.overrides)
+        ]
         for job in jobs
     }
     # The collectives move whole numbers. The models round differently.
-    check_agreement(label, checks, 1e-12 if "rows" in order else 1e-3)
+    check_agreement(label, checks, 1e-12 if "rows" in request else 1e-3)
 
-    timings = {job.contender.name: Timing(idle_bytes=job.idle_bytes) for job in jobs}
+    timings = {job.implementation.name: Timing(idle_bytes=job.idle_bytes) for job in jobs}
 
-    def take_turn(job: Job, calls: int) -> float:
+    def time_calls(job: Job, calls: int) -> float:
         answers = job.ask({"calls": calls})
-        timings[job.contender.name].peak_bytes = max(answer["peak"] for answer in answers)
+        timings[job.implementation.name].peak_bytes = max(answer["peak"] for answer in answers)
         return float(max(answer["seconds"] for answer in answers) / calls)
 
-    def count_calls(job: Job) -> int:
+    def calibrate(job: Job) -> int:
         calls = 1
-        while (seconds := take_turn(job, calls)) * calls < LEAST_SECONDS / 2:
+        while (seconds := time_calls(job, calls)) * calls < MIN_SECONDS / 2:
             calls *= 4
-        return math.ceil(LEAST_SECONDS / seconds)
+        return math.ceil(MIN_SECONDS / seconds)
 
-    turns = [(job, count_calls(job)) for job in jobs]
+    schedule = [(job, calibrate(job)) for job in jobs]
     for _ in range(rounds):
-        for job, calls in turns:
-            timings[job.contender.name].seconds.append(take_turn(job, calls))
-        turns.reverse()
-    return Race(label, order, timings)
+        for job, calls in schedule:
+            timings[job.implementation.name].seconds.append(time_calls(job, calls))
+        schedule.reverse()
+    return Comparison(label, request, timings)
