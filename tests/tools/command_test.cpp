@@ -1,9 +1,9 @@
 #include <csignal>
 #include <list>
-#include <thread>
 
 #include "cores.h"
 #include "support/errors.h"
+#include "support/eventually.h"
 #include "support/process.h"
 
 namespace {
@@ -14,10 +14,7 @@ void expect_all_gone(const std::string& output, size_t count) {
   const auto ids = numbers_after(output, "process ");
   EXPECT_EQ(ids.size(), count) << output;
   for (const double id : ids) {
-    for (int look = 0; look < 500 && is_running(static_cast<pid_t>(id)); ++look) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
-    EXPECT_FALSE(is_running(static_cast<pid_t>(id)));
+    EXPECT_TRUE(eventually(5, [&] { return !is_running(static_cast<pid_t>(id)); }));
   }
 }
 
@@ -107,10 +104,7 @@ TEST(RunCommand, AStalledReaderDoesNotKeepItFromEndingRanks) {
   Process job(launched(2, script("[ $RANK = 1 ] && sleep 1 && exit 7; "
                                  "trap 'echo ended > \"$0\"; exit' TERM; yes & wait") +
                               Command{note}));
-  for (int look = 0; look < 2000 && std::filesystem::is_empty(note); ++look) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
-  EXPECT_FALSE(std::filesystem::is_empty(note));
+  EXPECT_TRUE(eventually(20, [&] { return !std::filesystem::is_empty(note); }));
   const auto outcome = job.finish();
   EXPECT_EQ(outcome.code, 7);
   EXPECT_THAT(outcome.output, testing::EndsWith("rank 1 exited with code 7\n"));

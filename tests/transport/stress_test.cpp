@@ -3,9 +3,9 @@
 #include <csignal>
 #include <random>
 #include <set>
-#include <thread>
 
 #include "support/errors.h"
+#include "support/eventually.h"
 #include "support/job.h"
 #include "util/text.h"
 
@@ -134,10 +134,7 @@ TEST(Stress, FaultsAtRandomRanksAndMomentsLeaveNothingBehind) {
       ASSERT_EQ(run(launched(2, scenario("sums", "{}", {"1"}))).code, 0);
     }
     // Another test's job has a segment for as long as it starts up.
-    for (int look = 0; look < 3000 && !none_is_new(); ++look) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
-    ASSERT_TRUE(none_is_new());
+    ASSERT_TRUE(eventually(30, none_is_new));
   }
   std::cout << "The slowest rank had failed and unwound " << slowest << " s after a fault.\n";
 }

@@ -1,7 +1,7 @@
 #include <csignal>
-#include <thread>
 
 #include "support/errors.h"
+#include "support/eventually.h"
 #include "support/job.h"
 
 namespace {
@@ -10,18 +10,19 @@ namespace fs = std::filesystem;
 
 /// The segment that a process has open, once it has one; " (deleted)" follows if it has no name.
 std::string segment_of(pid_t id) {
-  for (int look = 0; look < 6000; ++look) {
+  std::string segment = "none";
+  eventually(60, [&] {
     for (const auto& entry : fs::directory_iterator("/proc/" + std::to_string(id) + "/fd")) {
       std::error_code closed;
       const std::string target = fs::read_symlink(entry, closed);
-      if (target.starts_with("/dev/shm/shardwise-")) return target;
+      if (target.starts_with("/dev/shm/shardwise-")) segment = target;
     }
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
-  return "none";
+    return segment != "none";
+  });
+  return segment;
 }
 
-// A job on Gloo has a segment too, for its board.
+// A job on Gloo has a segment too, for its host registry.
 class SharedMemory : public testing::TestWithParam<std::string> {
  protected:
   static std::string layout(const std::string& sizes = "") {
