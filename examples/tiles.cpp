@@ -27,7 +27,7 @@ sw::Placement tiling(const sw::ProcessGroupManager& groups, int64_t patch) {
 
 struct Denoiser : nn::Module, sw::Sharded {
   explicit Denoiser(const sw::ProcessGroupManager& groups) : patches(tiling(groups, 1)) {
-    // These weights meet a different tile on each rank of `spatial`, so their gradients add up.
+    // These weights see a different tile on each rank of `spatial`, so their gradients add up.
     const sw::Group& spatial = groups.group("spatial");
     const nn::Conv2d convolution(nn::Conv2dOptions(3, kWidth, kPatch).stride(kPatch));
     embed = register_module("embed", sw::SharedWeights<nn::Conv2d>(convolution, spatial));

@@ -40,11 +40,11 @@ class CountingStore : public c10d::HashStore {
 
 class StartUp : public testing::Test {
  protected:
-  /// Each rank's error, or else what rank 0 published for this meeting. Earlier ranks start first.
-  std::vector<std::string> checked_barrier(const std::vector<RankInfo>& arrivals) {
-    const std::string token = "meeting " + std::to_string(++meetings);
+  /// Each rank's error, or else what rank 0 published for this start-up. Earlier ranks start first.
+  std::vector<std::string> start_all(const std::vector<RankInfo>& infos) {
+    const std::string token = "start-up " + std::to_string(++start_ups);
     std::vector<std::future<std::string>> ranks;
-    for (const RankInfo& info : arrivals) {
+    for (const RankInfo& info : infos) {
       ranks.push_back(std::async(std::launch::async, [&]() -> std::string {
         try {
           Rendezvous rendezvous(store, info);
@@ -62,8 +62,7 @@ class StartUp : public testing::Test {
     return results;
   }
 
-  static std::vector<RankInfo> arrivals(const std::vector<int>& ranks, int size,
-                                        double timeout = 60) {
+  static std::vector<RankInfo> infos(const std::vector<int>& ranks, int size, double timeout = 60) {
     std::vector<RankInfo> all;
     all.reserve(ranks.size());
     for (const int rank : ranks) all.push_back({rank, size, timeout, "same"});
@@ -71,48 +70,46 @@ class StartUp : public testing::Test {
   }
 
   c10::intrusive_ptr<CountingStore> store = c10::make_intrusive<CountingStore>();
-  int meetings = 0;
+  int start_ups = 0;
 };
 
 TEST_F(StartUp, RestartsNeverSeeEarlierKeys) {
-  EXPECT_THAT(checked_barrier(arrivals({0, 1, 2}, 3)), Each("meeting 1"));
-  EXPECT_THAT(checked_barrier(arrivals({2, 1, 0}, 3)), Each("meeting 2"));
-  EXPECT_THAT(checked_barrier(arrivals({3, 1, 0, 2}, 4)), Each("meeting 3"));  // a node joined
-  EXPECT_THAT(checked_barrier(arrivals({1, 0}, 2)), Each("meeting 4"));
+  EXPECT_THAT(start_all(infos({0, 1, 2}, 3)), Each("start-up 1"));
+  EXPECT_THAT(start_all(infos({2, 1, 0}, 3)), Each("start-up 2"));
+  EXPECT_THAT(start_all(infos({3, 1, 0, 2}, 4)), Each("start-up 3"));  // a node joined
+  EXPECT_THAT(start_all(infos({1, 0}, 2)), Each("start-up 4"));
 }
 
 TEST_F(StartUp, AbsentRanksAreNamedAndTheNextTryWorks) {
-  EXPECT_THAT(checked_barrier(arrivals({0, 2}, 4, 1)),
-              Each(Mentions("ranks 1, 3 of 4 did not arrive")));
-  EXPECT_THAT(checked_barrier(arrivals({1, 2}, 4, 1)),
-              Each(Mentions("rank 0 of 4 did not arrive")));
-  EXPECT_THAT(checked_barrier(arrivals({3, 2, 1, 0}, 4)), Each("meeting 3"));
+  EXPECT_THAT(start_all(infos({0, 2}, 4, 1)), Each(Mentions("ranks 1, 3 of 4 did not arrive")));
+  EXPECT_THAT(start_all(infos({1, 2}, 4, 1)), Each(Mentions("rank 0 of 4 did not arrive")));
+  EXPECT_THAT(start_all(infos({3, 2, 1, 0}, 4)), Each("start-up 3"));
 }
 
-TEST_F(StartUp, AGenerationWhoseLeaderWasKilledIsClosed) {
+TEST_F(StartUp, AGenerationWhoseRankZeroWasKilledIsClosed) {
   const auto text = [](const std::string& value) {
     return std::vector<uint8_t>(value.begin(), value.end());
   };
   store->add("shardwise/generation", 1);
   store->set("shardwise/1/open", text(shardwise::detail::Segment::random_name() + " 2\nsame"));
-  EXPECT_THAT(checked_barrier(arrivals({1, 0}, 2)), Each("meeting 1"));
+  EXPECT_THAT(start_all(infos({1, 0}, 2)), Each("start-up 1"));
 }
 
 TEST_F(StartUp, TwoClaimsOfOneGpuFailOnAll) {
-  auto ranks = arrivals({0, 1, 2}, 3);
+  auto ranks = infos({0, 1, 2}, 3);
   for (RankInfo& info : ranks) {
     info.claim = info.rank == 0 ? "gpu a" : "gpu b";
     info.claim_conflict = "shared";
   }
-  EXPECT_THAT(checked_barrier(ranks), Each("shared"));
+  EXPECT_THAT(start_all(ranks), Each("shared"));
   ranks[2].claim = "gpu c";
-  EXPECT_THAT(checked_barrier(ranks), Each("meeting 2"));
+  EXPECT_THAT(start_all(ranks), Each("start-up 2"));
 }
 
 TEST_F(StartUp, StoreOperationsForEachRankDoNotGrow) {
   std::vector<int> ranks(64);
   std::iota(ranks.begin(), ranks.end(), 0);
-  EXPECT_THAT(checked_barrier(arrivals(ranks, 64)), Each("meeting 1"));
+  EXPECT_THAT(start_all(infos(ranks, 64)), Each("start-up 1"));
   EXPECT_LE(store->operations, 64 * 12);
 }
 

@@ -83,7 +83,7 @@ TEST_P(Shared, SyncGivesTheFirstRanksValues) {
   EXPECT_SAME(scale->weight, values({5, 5}));
 }
 
-// A weight meets 1 or 2 along one axis, and the same along the other.
+// The weight is multiplied by 1 or 2 along one axis, and by the same number along the other.
 TEST(SharedOverAxes, OnlyTheAxesThatWereNamedAreSummed) {
   const int side = world().size() == 4 ? 2 : 1;
   const sw::ProcessGroupManager groups(

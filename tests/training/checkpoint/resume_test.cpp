@@ -42,15 +42,15 @@ struct Training {
 };
 
 /// Every layout of the first `ranks` ranks; none on the other ranks.
-void add_layouts(int ranks, const std::filesystem::path& meeting,
+void add_layouts(int ranks, const std::filesystem::path& store_folder,
                  std::vector<std::optional<sw::ProcessGroupManager>>& layouts) {
   for (int data = 1; data <= ranks; ++data) {
     for (int tensor = 1; data * tensor <= ranks; ++tensor) {
       if (ranks % (data * tensor) != 0 || (data * tensor == 1 && ranks > 1)) continue;
       layouts.emplace_back();
       if (world().rank() >= ranks) continue;
-      const auto store =
-          c10::make_intrusive<c10d::FileStore>(meeting / c10::str("store", layouts.size()), -1);
+      const auto store = c10::make_intrusive<c10d::FileStore>(
+          store_folder / c10::str("store", layouts.size()), -1);
       layouts.back().emplace(
           test_layout(c10::str("{data: ", data, ", tensor: ", tensor, ", axes: {h: auto}}")), store,
           world().rank(), ranks);
