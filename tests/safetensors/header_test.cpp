@@ -1,0 +1,37 @@
+#include "safetensors/header.h"
+
+#include <random>
+
+#include "shardwise/errors.h"
+#include "support/errors.h"
+
+namespace {
+
+namespace sw = shardwise;
+
+TEST(SafetensorsHeader, DamageIsNamedAndNeverCrashes) {
+  const auto refusal = [](const std::string& json, uint64_t bytes) {
+    return error_of<sw::CheckpointError>([&] { sw::detail::parse_header(json, bytes); });
+  };
+  const std::string entry = R"({"dtype":"F32","shape":[2],"data_offsets":[0,8]})";
+  EXPECT_THAT(refusal("{\"a\":" + entry + ",\"a\":" + entry + "}", 8), Mentions("twice"));
+  EXPECT_THAT(refusal("{\"a\":" + entry + ",\"b\":" + entry + "}", 8), Mentions("overlap"));
+  EXPECT_THAT(
+      refusal(R"({"a":{"dtype":"U8","shape":[4294967296,4294967296],"data_offsets":[0,0]}})", 0),
+      Mentions("impossible shape"));
+
+  const std::string letters = "{}[]:,\"-.0189eF \xff";
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 3000; ++trial) {
+    std::string json = "{\"a\":" + entry + "}";
+    json[random() % json.size()] = letters[random() % letters.size()];
+    try {
+      for (const auto& item : sw::detail::parse_header(json, 8))
+        EXPECT_EQ(item.second.end, 8U) << json;
+    } catch (const sw::CheckpointError&) {
+      continue;
+    }
+  }
+}
+
+}  // namespace
