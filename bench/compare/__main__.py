@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
         (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
 
     publish(
-        f"{setup.ranks} ranks on {setup.device}{', more than there are cores' * setup.is_oversubscribed}. "
+        f"{setup.ranks} ranks on {setup.device}"
+        f"{', more than there are cores' * setup.is_oversubscribed}. "
         f"Medians of {arguments.rounds} rounds; bold is the other's time over Shardwise's.\n"
     )
     for suite in arguments.suites or [*SUITES, "instructions"]:
