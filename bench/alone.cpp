@@ -1,5 +1,5 @@
-// Our layers in a group of one, and the stock ones. bench/compare counts the instructions of each
-// call of `measured` with callgrind.
+// Runs Shardwise's layers in a group of one rank, and the equivalent torch::nn layers.
+// bench/compare uses callgrind to count the instructions in each call of `measured`.
 
 #include <shardwise/shardwise.h>
 
@@ -32,7 +32,7 @@ int main() {
           const auto y = model->forward(ids);
           if (trains) y.sum().backward();
         };
-        measured(pass);  // pays for what happens only once, and is not counted
+        measured(pass);  // warm-up, which is not counted
         measured(pass);
       }
     }

@@ -1,5 +1,7 @@
 #pragma once
 
+// The worker's side of the socket protocol that bench/compare/job.py describes.
+
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -12,15 +14,15 @@
 
 #include "process_memory.h"
 
-/// One piece of work, ready to be timed.
+/// One benchmark case, ready to be timed.
 struct Workload {
   std::function<void()> call;
-  /// Numbers that every contender must agree on.
+  /// Checksums of the result, which must agree between all implementations.
   std::vector<double> check;
 };
 
-/// Serves the orders of bench/compare on the socket at `path` until that closes. `settle` returns
-/// once all ranks have come and the device is idle. compare/job.py describes the messages.
+/// Answers the requests of bench/compare on the Unix socket at `path` until it closes.
+/// `synchronize` must return only when all ranks have called it and the device is idle.
 inline void serve_driver(const std::string& path, int rank,
                          const std::function<Workload(const nlohmann::json&)>& prepare,
                          const std::function<void()>& synchronize,

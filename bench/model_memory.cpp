@@ -35,7 +35,7 @@ int64_t activation_bytes(const lm::Model& model) {
     return block->forward(torch::randn({2, length, model->config.width}, torch::requires_grad()),
                           {});
   };
-  pass();  // so that the math library's lasting buffers are not counted
+  pass();  // so that the math library's persistent buffers are not counted
   const int64_t before = allocated_bytes();
   const auto output = pass();
   return allocated_bytes() - before - output.numel() * output.element_size();

@@ -1,4 +1,4 @@
-// Open MPI's collectives, for bench/compare. Its buffers are made once and used again.
+// Runs Open MPI's collectives for bench/compare. Buffers are allocated once and reused.
 
 #include <mpi.h>
 

@@ -13,7 +13,7 @@ inline int64_t status_bytes(const std::string& key) {
   throw std::runtime_error("the kernel reports no " + key);
 }
 
-/// Makes "VmHWM" start again from the present resident size.
+/// Resets the peak resident size ("VmHWM") to the current resident size.
 inline void reset_peak_memory() {
   if (!(std::ofstream("/proc/self/clear_refs") << "5" << std::flush)) {
     throw std::runtime_error("the kernel cannot reset the peak of resident memory");

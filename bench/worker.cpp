@@ -24,7 +24,8 @@ Workload collective(const Json& request, const sw::ProcessGroupManager& groups) 
       request.at("rows").get<int64_t>() / (name == "all_gather" ? world.size() : 1);
   const Tensor flat =
       (torch::arange(rows * 1024) % 1021 * (world.rank() + 1)).to(groups.device(), torch::kFloat);
-  // Along the inner dimension, the same values in the same parts, which are columns instead.
+  // With `dim` 1, each rank's part holds the same values as with `dim` 0, but as a block of
+  // columns, so the checksums of the two agree.
   const int64_t dim = request.value("dim", 0);
   const int64_t parts = dim == 0 || name == "all_gather" ? 1 : world.size();
   const int64_t width = dim == 0 ? 1024 : request.at("part_width").get<int64_t>();

@@ -21,7 +21,7 @@ int read_number(const fs::path& file, int fallback) {
 std::optional<double> quota_in(const fs::path& folder) {
   double quota = 0;
   double period = 0;
-  if (!(std::ifstream(folder / "cpu.max") >> quota >> period)) {  // version 2; "max" is no number
+  if (!(std::ifstream(folder / "cpu.max") >> quota >> period)) {  // cgroup v2; fails on "max"
     quota = read_number(folder / "cpu.cfs_quota_us", -1);
     period = read_number(folder / "cpu.cfs_period_us", -1);
   }
@@ -56,7 +56,7 @@ std::optional<double> cpu_quota(const fs::path& root) {
     const size_t second = line.find(':', first + 1);
     const std::string controllers = "," + line.substr(first + 1, second - first - 1) + ",";
     if (controllers != ",," && controllers.find(",cpu,") == std::string::npos) continue;
-    // A limit on any ancestor binds too.
+    // The limits of the ancestor cgroups apply too.
     fs::path folder = root / (controllers == ",," ? "sys/fs/cgroup" : "sys/fs/cgroup/cpu");
     for (const fs::path& step : fs::path("./" + line.substr(second + 1))) {
       folder /= step;
@@ -70,7 +70,7 @@ std::optional<double> cpu_quota(const fs::path& root) {
 std::vector<Share> share_cores(const std::vector<std::vector<int>>& cores,
                                std::optional<double> quota, int ranks) {
   std::vector<std::vector<int>> units = cores;
-  if (std::ssize(cores) < ranks) {  // too few whole cores: deal out their hardware threads
+  if (std::ssize(cores) < ranks) {  // too few physical cores, so divide the hardware threads
     units.clear();
     for (const auto& core : cores) {
       for (const int cpu : core) units.push_back({cpu});
@@ -79,7 +79,7 @@ std::vector<Share> share_cores(const std::vector<std::vector<int>>& cores,
   const int each = static_cast<int>(units.size()) / ranks;
   const int allowed = quota ? static_cast<int>(*quota / ranks) : each;
   std::vector<Share> shares(ranks, {{}, std::max(1, std::min(each, allowed))});
-  // Under a quota the host's cores are shared with others, who would all pin to the first ones.
+  // Do not pin under a quota: other containers share the cores, and all would pick the first ones.
   if (allowed < each) return shares;
   for (int unit = 0; unit < each * ranks; ++unit) {
     auto& cpus = shares[unit / each].cpus;

@@ -6,20 +6,20 @@
 
 namespace shardwise::tools {
 
-/// One rank's part of the machine.
+/// The CPUs that one rank is pinned to, and its number of intra-op threads.
 struct Share {
-  std::vector<int> cpus;  // empty when there are too few to divide
+  std::vector<int> cpus;  // empty if the rank is not pinned
   int threads;
 };
 
-/// The processors that this process may use, as physical cores with their hardware threads.
+/// The CPUs that this process may use, grouped by physical core.
 std::vector<std::vector<int>> usable_cores();
 
-/// The processors' worth of time that this process's control groups allow, if they set a limit.
+/// The CPU quota of this process's cgroups, as a number of CPUs, if they set one.
 std::optional<double> cpu_quota(const std::filesystem::path& root = "/");
 
-/// Gives every rank as many cores and threads as any other: some sums round by thread count, and
-/// replicas must round alike. Cores that do not divide are left free.
+/// Gives all ranks equally many cores and threads, because the rounding of some sums depends on the
+/// thread count, and replicas must stay identical. Leftover cores are not used.
 std::vector<Share> share_cores(const std::vector<std::vector<int>>& cores,
                                std::optional<double> quota, int ranks);
 

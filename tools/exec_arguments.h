@@ -5,7 +5,7 @@
 
 namespace shardwise::tools {
 
-/// The texts as `exec` takes them. They must outlive the result.
+/// A null-terminated array of C strings, as `exec` takes. `texts` must outlive the result.
 inline std::vector<char*> pointers_to(const std::vector<std::string>& texts) {
   std::vector<char*> pointers;
   pointers.reserve(texts.size() + 1);

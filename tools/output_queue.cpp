@@ -22,7 +22,7 @@ void OutputQueue::add(const void* source, int target, const std::string& label,
     lines.append(text, start, end + 1 - start);
     start = end + 1;
   }
-  // Without labels the output may be data, to which nothing is added.
+  // Unlabelled output may be binary data, so no newline is ever added to it.
   const bool is_open = !label.empty() && text.back() != '\n' && text.back() != '\r';
   open_source_ = is_open ? source : nullptr;
   open_target_ = target;
@@ -39,7 +39,7 @@ void OutputQueue::flush() {
     while (written_ < text.size() && !is_broken(target)) {
       pollfd room{target, POLLOUT, 0};
       if (poll(&room, 1, 0) <= 0) return;
-      // A pipe with room takes this much at once, and whole, even if others write to it too.
+      // A write of up to PIPE_BUF bytes to a writable pipe is atomic and does not block.
       std::string_view piece = std::string_view(text).substr(written_, PIPE_BUF);
       if (const size_t end = piece.rfind('\n'); end != std::string_view::npos)
         piece = piece.substr(0, end + 1);

@@ -6,23 +6,23 @@
 
 namespace shardwise::tools {
 
-/// What waits to go to our standard output and error, in one order. It writes only what a pipe
-/// has room for, so that a stalled reader does not keep us from signals and dying ranks.
+/// A single queue of the text for the launcher's stdout and stderr. It writes only what a pipe has
+/// room for, so that a slow reader cannot delay the handling of signals and failed ranks.
 class OutputQueue {
  public:
-  /// Adds `text`, with `label` before each line. If it ends within a line, only more of the same
-  /// `source` continues that.
+  /// Queues `text` for the descriptor `target`, with `label` before each line. If it ends in the
+  /// middle of a line, only more text from the same `source` continues that line.
   void add(const void* source, int target, const std::string& label, const std::string& text);
   /// Ends a line that was left open.
   void end_line();
   /// Writes as much as it can without blocking.
   void flush();
-  /// Drops all that is for `target`, now and later.
+  /// Discards all queued and future text for `target`.
   void abandon(int target) { broken_.insert(target); }
 
-  /// The descriptor that has no room; negative if nothing waits.
+  /// The descriptor to poll for writing, or -1 if the queue is empty.
   int awaited() const { return texts_.empty() ? -1 : texts_.front().first; }
-  /// Whether the reader of `target` has gone.
+  /// Whether `target` was abandoned, for example because its reader closed the pipe.
   bool is_broken(int target) const { return broken_.contains(target); }
 
  private:

@@ -18,7 +18,8 @@ constexpr size_t kLongestLine = 1 << 20;
 constexpr size_t kLargestPipe = 1 << 20;
 constexpr double kShowSeconds = 0.1;
 
-/// A rank whose output ends at a terminal gets one too, so that its C library flushes each line.
+/// If the launcher writes to a terminal, the rank gets a pseudo-terminal, so that its C
+/// library stays line-buffered.
 bool open_terminal(int& our_end, int& rank_end) {
   if (openpty(&our_end, &rank_end, nullptr, nullptr, nullptr) != 0) return false;
   termios mode{};
@@ -59,7 +60,8 @@ void OutputRelay::close_our_end() {
 }
 
 bool OutputRelay::pump() {
-  // With no reader left, the rank gets the broken pipe that it would have got without us.
+  // If our reader has closed its end, close ours, so that the rank gets SIGPIPE as it would
+  // without the launcher.
   if (queue_.is_broken(target_)) close_our_end();
   if (our_end_ < 0) return false;
   std::array<char, 1 << 16> buffer;
@@ -87,7 +89,7 @@ void OutputRelay::show() {
 }
 
 void OutputRelay::finish() {
-  // Bounded, since something that a rank left running may still be writing. No pipe holds more.
+  // Read at most a pipe's capacity, since a child that the rank left running may write forever.
   for (const size_t end = bytes_read_ + kLargestPipe; bytes_read_ < end && pump();) {
   }
   show();

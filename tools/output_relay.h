@@ -8,7 +8,7 @@
 
 namespace shardwise::tools {
 
-/// Carries one output stream of a rank to ours, in whole, labelled lines.
+/// Forwards a rank's stdout or stderr to the launcher's, in whole lines labelled with the rank.
 class OutputRelay {
  public:
   /// `target` is our standard output or error.
@@ -23,13 +23,13 @@ class OutputRelay {
   /// The end to poll; negative once the stream has ended.
   int descriptor() const { return our_end_; }
 
-  /// Passes on what is there, without blocking. False if there was nothing.
+  /// Forwards the available output without blocking. Returns false if there was none.
   bool pump();
-  /// When an unfinished line, such as a prompt, is to be shown. Only a terminal gets those.
+  /// When to forward an unfinished line, such as a prompt. Set only if the target is a terminal.
   const std::optional<detail::Deadline>& show_at() const { return show_at_; }
-  /// Passes on the unfinished line.
+  /// Forwards the unfinished line.
   void show();
-  /// Passes on all that is left, with any unfinished line.
+  /// Forwards all remaining output, including an unfinished line.
   void finish();
 
  private:

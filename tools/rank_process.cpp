@@ -25,7 +25,7 @@ std::string label_of(const RankSpec& spec) {
 void prepare_child(const RankSpec& spec, pid_t parent, int output, int errors) {
   setsid();
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() != parent) _exit(1);  // it died before that took hold
+  if (getppid() != parent) _exit(1);  // the parent died before the prctl took effect
   if (spec.rank != 0) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   dup2(output, STDOUT_FILENO);
   dup2(errors, STDERR_FILENO);
@@ -84,8 +84,8 @@ void RankProcess::signal(int number) const { kill(-id_, number); }
 
 bool RankProcess::has_just_ended() {
   if (!is_running()) return false;
-  // The process is left unreaped, which keeps its id from passing to a stranger that we might
-  // then signal.
+  // WNOWAIT leaves the process a zombie, so that its pid cannot be reused by an unrelated process
+  // that we might then signal.
   siginfo_t status{};
   if (waitid(P_PID, id_, &status, WEXITED | WNOHANG | WNOWAIT) != 0 || status.si_pid == 0) {
     return false;

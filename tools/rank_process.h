@@ -17,25 +17,25 @@ struct RankSpec {
   int rank;
   std::vector<std::string> command;
   Environment environment;
-  std::vector<int> cpus;  // empty: wherever we may run
+  std::vector<int> cpus;  // empty to inherit the launcher's affinity
   bool label;
 };
 
-/// A running rank. It leads a session of its own, so a signal reaches whatever it started too.
+/// A rank's child process. It leads its own session, so `signal` reaches its children too.
 class RankProcess {
  public:
   /// Call it before this process starts any thread. Throws if the program cannot be started.
   RankProcess(const RankSpec& spec, OutputQueue& queue);
   RankProcess(const RankProcess&) = delete;
   RankProcess& operator=(const RankProcess&) = delete;
-  /// Kills what is left of the rank.
+  /// Kills the rank's process group and reaps the rank.
   ~RankProcess();
 
   int rank() const { return rank_; }
   pid_t id() const { return id_; }
   void signal(int number) const;
 
-  /// True once: when the rank is first seen to have ended.
+  /// Returns true only on the first call that finds the process has exited.
   bool has_just_ended();
   bool is_running() const { return !exit_code_; }
   /// As a shell reports it: 128 plus the number for a signal.

@@ -42,7 +42,8 @@ void check_options(const RunOptions& options) {
   }
 }
 
-/// Ours, with torchrun's variables for the job in place of any from an outer launcher.
+/// This process's environment, with torchrun's variables set for the job. They replace any that an
+/// outer launcher set.
 Environment job_environment(const RunOptions& options, bool we_serve, int threads) {
   Environment variables;
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -69,7 +70,8 @@ Environment job_environment(const RunOptions& options, bool we_serve, int thread
   return variables;
 }
 
-/// A closed one's number would pass to a socket or pipe of ours, which would then get the output.
+/// Opens /dev/null on any of descriptors 0 to 2 that is closed. Otherwise a socket or pipe of ours
+/// would get that number, and receive the output.
 void fill_standard_descriptors() {
   int spare = -1;
   do {
@@ -105,7 +107,7 @@ int run_job(RunOptions options) {
     supervisor.start({rank, options.command, variables,
                       options.bind ? shares[local].cpus : std::vector<int>{}, options.label});
   }
-  // Only now, since the server is a thread and ranks are forked.
+  // The server starts a thread, so it must start after all ranks have been forked.
   const auto server = we_serve ? detail::serve_store(options.master_address, *listener) : nullptr;
   return supervisor.wait();
 }

@@ -25,7 +25,7 @@ constexpr double kTerminateSeconds = 3;
 constexpr double kShutdownSeconds = 30;
 /// `timeout` signals its child and then the child's group, so one request may arrive twice.
 constexpr double kDuplicateSignalSeconds = 0.25;
-/// After we are told to stop, how long the last output waits for a reader that takes nothing.
+/// After a stop signal, how long to wait for a blocked reader before dropping the last output.
 constexpr int kReaderMilliseconds = 1000;
 
 }  // namespace
@@ -68,7 +68,7 @@ int Supervisor::wait() {
 }
 
 void Supervisor::await_events() {
-  // While output waits for its reader, so do the ranks that have more.
+  // Backpressure: while queued output is blocked, read no more from the ranks.
   const bool reads = output_.awaited() < 0;
   int timeout = -1;
   const auto wake_at = [&](const std::optional<detail::Deadline>& deadline) {
@@ -117,7 +117,7 @@ void Supervisor::handle_signals() {
   while (read(signals_, &info, sizeof(info)) == sizeof(info)) {
     const auto number = static_cast<int>(info.ssi_signo);
     if (number == SIGCHLD) {
-      // Signals that arrive together merge into the first, which names the rank that went first.
+      // Pending SIGCHLDs merge into the first one, whose pid is the rank that exited first.
       for (RankProcess& rank : ranks_) {
         if (rank.id() == static_cast<pid_t>(info.ssi_pid)) record_exit(rank);
       }
@@ -160,7 +160,7 @@ void Supervisor::record_exit(RankProcess& rank) {
 void Supervisor::signal_all(int number) const {
   for (const RankProcess& rank : ranks_) {
     rank.signal(number);
-    if (number == SIGTERM || number == SIGINT) rank.signal(SIGCONT);  // or a stopped one lingers
+    if (number == SIGTERM || number == SIGINT) rank.signal(SIGCONT);  // in case it is stopped
   }
 }
 

@@ -38,9 +38,9 @@ class Supervisor {
   int exit_code_ = 0;
   std::string exit_message_;
   bool terminating_ = false;  // so that what we killed is not reported as a failure
-  /// Set by the first signal to stop. Until then another is taken for its echo.
+  /// Set by the first stop signal. Another one before this deadline is ignored as a duplicate.
   std::optional<detail::Deadline> duplicates_until_;
-  bool force_stop_ = false;  // by a second one
+  bool force_stop_ = false;  // set by a second stop signal
   int next_signal_ = 0;
   std::optional<detail::Deadline> next_signal_at_;
 };

@@ -1,4 +1,4 @@
-"""Two hosts on one machine: network namespaces joined by a cable. It needs root."""
+"""Two hosts on one machine: network namespaces joined by a veth pair. It needs root."""
 
 import os
 import subprocess
@@ -14,7 +14,7 @@ def ip(*arguments: str) -> None:
 
 @contextmanager
 def two_hosts(rate: str) -> Iterator[list[list[str]]]:
-    """Gives the words that start a command on each. The cable carries `rate`, such as "1gbit"."""
+    """Yields each host's command prefix. The network is limited to `rate`, such as "1gbit"."""
     names = [f"shardwise-bench-{os.getpid()}-{host}" for host in (0, 1)]
     with ExitStack() as stack:
         for name in names:

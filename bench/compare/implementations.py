@@ -1,4 +1,4 @@
-"""How each contender is started, with the settings that suit it best."""
+"""The command that starts each implementation, with its fastest settings."""
 
 import os
 import shutil
@@ -21,6 +21,8 @@ KEEP_MEMORY = {
 
 @dataclass
 class Setup:
+    """The rank count and device of a run. Its methods build the implementations to compare."""
+
     ranks: int
     device: str
 
@@ -38,14 +40,14 @@ class Setup:
         return Implementation(name, self.ranks, [self.launcher() + self.worker(layout)])
 
     def ours_alone(self) -> Implementation:
-        """One rank, with the threads that it has among the others."""
+        """A single rank, with as many threads as each rank of the parallel run has."""
         ask = [*self.launcher(), "--no-label", "--", "printenv", "OMP_NUM_THREADS"]
         threads = subprocess.check_output(ask, text=True).split()[0]
         variables = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
         return Implementation("one rank", 1, [self.launcher(1) + self.worker("")], variables)
 
     def python(self, name: str, both_allocators: bool = True) -> list[Implementation]:
-        # Gloo's socket thread otherwise displaces the thread whose lock it then spins on.
+        # Gloo's socket thread otherwise preempts the thread whose lock it then spins on.
         command = [*self.launcher(), "--", "chrt", "--batch", "0", sys.executable]
         command += ["-m", "compare.peer_worker", name, self.device]
         variables = {

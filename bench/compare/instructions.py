@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def count_instructions() -> dict[str, tuple[int, int]]:
-    """Ours and the stock count, for each of bench_alone's cases."""
+    """Shardwise's count and torch::nn's, for each of bench_alone's cases."""
     with tempfile.TemporaryDirectory() as folder:
         command = [str(Path(sys.prefix, "bin/valgrind")), "--tool=callgrind", "--quiet"]
         command += ["--zero-before=measured", "--dump-after=measured"]

@@ -1,7 +1,8 @@
-"""A contender's ranks, which sleep on a socket until it is their turn.
+"""Starts an implementation's ranks, which block on a Unix socket between requests.
 
-Messages are lines of JSON. A rank first says its `rank` and its `idle` memory. An order that names
-a `work` is answered with its `check` numbers, and one with `calls` with `seconds` and `peak` bytes.
+Messages are lines of JSON. A rank first sends its `rank` and its `idle` memory in bytes. A request
+with `work` prepares that workload, and is answered with its checksums in `check`. A request with
+`calls` runs it that many times, and is answered with `seconds` and the `peak` memory in bytes.
 """
 
 import json
@@ -30,7 +31,7 @@ class Implementation:
     """One for each host. The socket's path is appended."""
     variables: dict[str, str] = field(default_factory=dict)
     overrides: Request = field(default_factory=dict)
-    """What it alters in each order."""
+    """Fields that replace those of each workload request."""
 
 
 class Job:

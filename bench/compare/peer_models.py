@@ -20,7 +20,7 @@ def seeded_normal(shape: Sequence[int], seed: int) -> Tensor:
 
 
 class Style:
-    """Stock layers, whole on every rank, under DistributedDataParallel."""
+    """Stock layers, replicated on every rank, under DistributedDataParallel."""
 
     tensor_parallel_size = 1
 
@@ -113,7 +113,8 @@ class Megatron(Style):
         return FirstOutput(layer)
 
     def embedding_and_head(self, table: Tensor) -> tuple[nn.Module, nn.Module]:
-        # Its vocabulary must divide. The few zero logits move the loss by less than the tolerance.
+        # Megatron-Core needs a vocabulary that divides evenly, so it is padded. The few extra zero
+        # logits change the loss by less than the tolerance.
         table = functional.pad(table, (0, 0, 0, -len(table) % (16 * self.tensor_parallel_size)))
         tokens = self.layers.VocabParallelEmbedding(*table.shape, **self.common)
         self.fill(tokens.weight, table, 0)
@@ -185,7 +186,7 @@ class Block(nn.Module):
         super().__init__()
 
         def linear(inputs: int, outputs: int, is_column: bool, fused: int = 1) -> nn.Module:
-            # Each rank's share of q, k and v must lie together, since the peers cut rows in blocks.
+            # The peers shard rows in contiguous blocks, so each rank's q, k and v must be adjacent.
             rows = (
                 torch.arange(outputs)
                 .view(fused, style.tensor_parallel_size, -1)

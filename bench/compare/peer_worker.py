@@ -75,7 +75,7 @@ def step(request: Request, style: Style, device: torch.device) -> Workload:
     wrapped = style.wrap(model)
     split = [p for p in model.parameters() if style.is_split(p)]
     whole = [p for p in model.parameters() if not style.is_split(p)]
-    # On the local tensors, which spares DTensor its dispatch.
+    # The optimizer steps the local tensors, which avoids DTensor's dispatch overhead.
     stepped = [style.local(p.detach()) for p in split + whole]
     optimizer = torch.optim.AdamW(stepped, lr=1e-4, fused=True)
 
@@ -83,7 +83,7 @@ def step(request: Request, style: Style, device: torch.device) -> Workload:
         with style.loss_context():
             loss = style.loss(wrapped(ids[:, :-1]), ids[:, 1:])
             loss.backward()
-        # Megatron-Core's own clipping needs a GPU, so this is what it does, for any device.
+        # Megatron-Core's own clipping needs a GPU, so this is the same algorithm for any device.
         shards, replicas = ([style.local(p.grad) for p in kind] for kind in (split, whole))
         square = torch.nn.utils.get_total_norm(replicas, foreach=True).square()
         if shards:

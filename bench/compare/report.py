@@ -1,4 +1,4 @@
-"""Races as Markdown tables and as a plot."""
+"""Formats the results as Markdown tables and as a plot."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from .timing import Comparison, Timing
 
 
 def peers_of(comparison: Comparison) -> dict[str, list[Timing]]:
-    """Each other contender's timings, in all the ways that it ran."""
+    """The timings of each implementation but ours, one for each of its variants."""
     peers: dict[str, list[Timing]] = {}
     for name, timing in comparison.timings.items():
         if name != OURS:
@@ -90,7 +90,7 @@ def format_instructions(counts: dict[str, tuple[int, int]]) -> str:
 
 
 def plot(tables: list[Table], path: Path) -> None:
-    """A bar for each race: the time of the fastest other library over ours."""
+    """A bar for each comparison: the time of the fastest other library over ours."""
     bars = []
     for title, comparisons in tables:
         for comparison in comparisons:

@@ -1,4 +1,4 @@
-"""What is measured. Each suite gives tables of races."""
+"""The benchmark suites. Each yields tables of comparisons."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ def run(
 
 def collectives(setup: Setup, rounds: int) -> Iterator[Table]:
     def requests(work: str, sizes: list[int]) -> dict[str, Request]:
-        # Rows of 4 KiB, and as many for each rank where they are dealt out.
+        # A row is 4 KiB. For all-gather and reduce-scatter, the rows must divide among the ranks.
         unit = 1 if work == "all_reduce" else setup.ranks
         return {
             f"{size} KiB" if size < 1024 else f"{size // 1024} MiB": {

@@ -1,4 +1,4 @@
-"""Times one piece of work on several jobs, in alternating rounds."""
+"""Times one workload on several jobs, in alternating rounds."""
 
 import math
 import statistics
@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from .job import BenchError, Job, Request
 
-MIN_SECONDS = 0.04  # of one turn
+MIN_SECONDS = 0.04  # for the calls of one job in one round
 
 
 @dataclass
 class Timing:
     seconds: list[float] = field(default_factory=list)
-    """A call on the slowest rank, in each round."""
+    """The time per call on the slowest rank, for each round."""
     peak_bytes: int = 0
     idle_bytes: int = 0
 
@@ -25,13 +25,14 @@ class Timing:
 class Comparison:
     label: str
     order: Request
+    """The request that defines the workload. The name is a key of results.json."""
     timings: dict[str, Timing]
 
 
 def check_agreement(label: str, checks: dict[str, list[list[float]]], tolerance: float) -> None:
     first, expected = next(iter(checks.items()))
     for name, found in checks.items():
-        # A contender with fewer ranks does the same work, so it is compared with the first ranks.
+        # A job with fewer ranks does the same work, so it is compared with the first ranks.
         for ours, theirs in zip(expected, found, strict=False):
             if not all(
                 math.isclose(a, b, rel_tol=tolerance) for a, b in zip(ours, theirs, strict=True)
@@ -46,7 +47,7 @@ def compare(label: str, request: Request, jobs: list[Job], rounds: int) -> Compa
         ]
         for job in jobs
     }
-    # The collectives move whole numbers. The models round differently.
+    # The collectives' values are integers, so they are exact. The models round differently.
     check_agreement(label, checks, 1e-12 if "rows" in request else 1e-3)
 
     timings = {job.implementation.name: Timing(idle_bytes=job.idle_bytes) for job in jobs}

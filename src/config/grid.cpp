@@ -29,7 +29,7 @@ Grid::Grid(const Layout& layout, int world_size) : world_size_(world_size), unio
   std::vector<std::pair<std::string, int64_t>> inner = {{"tensor", layout.tensor.value_or(1)}};
   inner.insert(inner.end(), layout.axes.begin(), layout.axes.end());
   int64_t fixed = 1;
-  int64_t* auto_size = nullptr;  // the axis that takes what is left of `model`
+  int64_t* auto_size = nullptr;  // the axis that gets the remaining factor of `model`
   for (auto& [name, size] : inner) {
     if (size == kAuto) {
       auto_size = &size;

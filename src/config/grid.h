@@ -7,7 +7,7 @@
 
 namespace shardwise::detail {
 
-/// A layout fitted to a number of ranks: which ranks form which groups.
+/// A layout resolved for a given world size. It tells which ranks form which groups.
 class Grid {
  public:
   struct Axis {
@@ -15,9 +15,10 @@ class Grid {
     int size;
     int stride;  // in world ranks
   };
-  /// The axis for whatever of `model` the named axes leave. No group of the user's can have it.
+  /// The name of the implicit axis of size `model / (tensor x named axes)`. It is the empty string,
+  /// so it cannot collide with a name of the user's.
   static inline const std::string kRest;
-  /// What messages call an axis or group.
+  /// The name of an axis or group as messages print it.
   static std::string shown(const std::string& name) {
     return name == kRest ? "rest of model" : name;
   }
@@ -26,12 +27,12 @@ class Grid {
   Grid(const Layout& layout, int world_size);
 
   int world_size() const { return world_size_; }
-  /// Fastest first: tensor, the layout's axes, `kRest`, data.
+  /// The axes, smallest stride first: tensor, the layout's axes, `kRest`, data.
   const std::vector<Axis>& axes() const { return axes_; }
   /// world, data, model, tensor, then the layout's axes and groups.
   const std::vector<std::string>& names() const { return names_; }
 
-  /// The world ranks of the group `name` that holds `rank`, in rising order.
+  /// The world ranks of the group `name` that holds `rank`, in ascending order.
   std::vector<int> members(const std::string& name, int rank) const;
   /// Every group called `name`.
   std::vector<std::vector<int>> all_groups(const std::string& name) const;
@@ -45,7 +46,7 @@ class Grid {
   std::map<std::string, std::vector<std::string>> unions_;
 };
 
-/// One line for each setting that ranks must agree on. Layouts that mean the same give the same.
+/// One line for each setting that ranks must agree on. Equivalent layouts give the same text.
 std::string describe(const Layout& layout, const Grid& grid);
 
 }  // namespace shardwise::detail

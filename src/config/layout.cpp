@@ -41,7 +41,8 @@ std::string read_choice(const Entry& entry) {
   return entry.word();
 }
 
-/// Names our key for those that other tools use: `tp`, `dp_size`, `tensor_model_parallel_size`...
+/// Throws for an unknown key. If other tools use that key (`tp`, `dp_size`,
+/// `tensor_model_parallel_size`...), the error gives Shardwise's name for it.
 [[noreturn]] void reject_key(const Entry& entry) {
   const std::string key = keyword(entry.key);
   const std::string stem = key.substr(0, key.find('_'));
@@ -59,7 +60,7 @@ std::string read_choice(const Entry& entry) {
   entry.unknown(kKeys);
 }
 
-/// The user's names keep their case, but our own axes may be written in any.
+/// User-defined axis names are case-sensitive. The built-in ones are not.
 std::string axis_name(const std::string& written, const Layout& layout) {
   for (const auto& axis : layout.axes) {
     if (axis.first == written) return written;
@@ -150,7 +151,7 @@ Entry find_section(const std::string& text, const std::string& file) {
     for (const Entry& document : documents) {
       for (const std::string& key : kKeys) {
         for (const Entry& stray : document.entries(Entry::Keys::Keywords, key)) {
-          // These may well be the user's own, unless they hold a size.
+          // The user's own configuration often has these keys, so only an integer is suspect.
           const bool common = key == "data" || key == "model" || key == "device" || key == "groups";
           if (common && !stray.integer()) continue;
           stray.fail(

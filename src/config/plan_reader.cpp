@@ -21,7 +21,8 @@ std::string read_style(const Entry& entry) {
 void read_option(const Entry& option, PlanEntry& plan) {
   const std::string key = keyword(option.key);
   if (std::find(kOptions.begin(), kOptions.end(), key) == kOptions.end()) option.unknown(kOptions);
-  // As a program writes an option that is not set. A flag without a value may be meant as true.
+  // Programs that generate YAML write null for an unset option, so null is ignored. A flag is the
+  // exception, since the user may have meant a bare flag as true.
   const bool is_flag = key == "gather_output" || key == "input_is_parallel" || key == "bias";
   if (option.is_null() && !is_flag) return;
   if (key == "style") {

@@ -87,7 +87,7 @@ std::vector<Entry> Entry::entries(Keys keys, std::string_view only) const {
     written.push_back(entry);
   }
 
-  // A written key beats a merged one, and an earlier merge beats a later one.
+  // An explicit key overrides a merged one, and an earlier `<<` merge overrides a later one.
   std::vector<Entry> all;
   for (const Entry& entry : written) {
     if (entry.key != "<<") {

@@ -20,7 +20,8 @@ struct Entry {
   std::string key;  // as written
   YAML::Node value;
 
-  /// Whether keys are ours, which are compared as keywords, or the user's, which keep their case.
+  /// How keys are compared: `Keywords` are normalized by `keyword()`, and user-defined `Names`
+  /// must match exactly.
   enum class Keys { Keywords, Names };
 
   std::string origin() const;
@@ -30,7 +31,7 @@ struct Entry {
   /// Fails on this key, which is none of `known`.
   [[noreturn]] void unknown(const std::vector<std::string>& known) const;
 
-  /// The entries of a mapping, with `<<` merges applied. With `only`, other keys are passed over.
+  /// The entries of a mapping, with `<<` merges applied. With `only`, other keys are skipped.
   std::vector<Entry> entries(Keys keys, std::string_view only = {}) const;
   /// The items of a list, or a lone value as a list of one.
   std::vector<Entry> items() const;

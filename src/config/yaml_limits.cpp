@@ -14,7 +14,7 @@
 namespace shardwise::detail {
 namespace {
 
-/// Measures each node as it would be with its aliases written out.
+/// Checks the size and depth that each node would have with its aliases expanded.
 class LimitChecker : public YAML::EventHandler {
  public:
   explicit LimitChecker(std::string file) : file_(std::move(file)) {}

@@ -1,5 +1,7 @@
 #pragma once
 
+// Elementwise reduction kernels on raw bytes, selected at run time by instruction set.
+
 #include <cstddef>
 #include <vector>
 
@@ -25,11 +27,11 @@ enum class Element {
 /// combined in float32 and rounded once. `out` may be one of the sources.
 using Kernel = void (*)(std::byte* out, const std::byte* const* sources, int count, size_t bytes);
 
-/// The bytes that a kernel combines in one step, except for 16-bit floats. A length that is no
-/// multiple of this ends with a slower step on padded copies.
+/// The bytes that a kernel reduces in one step, except for 16-bit floats. If the length is not a
+/// multiple of this, the tail takes a slower step on zero-padded copies.
 constexpr size_t kKernelStepBytes = 128;
 
-/// The kernels compiled for one instruction set. All sets give the same bits.
+/// The kernels compiled for one instruction set. All sets give bitwise identical results.
 struct KernelSet {
   const char* name;
   /// Null where the operation has no meaning: `Mean` of integers, `Min` or `Max` of complex.

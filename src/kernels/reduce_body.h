@@ -19,7 +19,7 @@
 namespace shardwise::detail {
 namespace {
 
-/// A format says how `kLanes` stored values become the values that are combined, and back.
+/// A format loads `kLanes` stored elements as the type that is reduced, and stores them back.
 template <typename T>
 struct Plain {
   using Value = T;

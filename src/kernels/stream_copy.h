@@ -11,7 +11,8 @@
 
 namespace shardwise::detail {
 
-/// Copies past the caches, where the processor can. `end_streaming` must follow.
+/// Copies with non-temporal stores, which bypass the caches, on x86-64, and with `memcpy`
+/// elsewhere. Call `end_streaming` before publishing the data.
 inline void stream_copy(std::byte* to, const std::byte* from, size_t bytes) {
   size_t done = 0;
 #if defined(__x86_64__)
@@ -27,7 +28,7 @@ inline void stream_copy(std::byte* to, const std::byte* from, size_t bytes) {
   if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
 }
 
-/// Orders those copies before later stores, which release order does not.
+/// Orders earlier non-temporal stores before later stores. A release store alone does not.
 inline void end_streaming() {
 #if defined(__x86_64__)
   _mm_sfence();

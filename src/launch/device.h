@@ -8,7 +8,7 @@
 
 namespace shardwise::detail {
 
-/// What the build and the machine offer.
+/// The GPU support of this build, and the number of visible GPUs.
 struct Gpus {
   bool built_with_cuda;
   bool built_with_nccl;

@@ -11,7 +11,7 @@
 namespace shardwise::detail {
 namespace {
 
-/// The names under which one kind of launcher gives its values.
+/// The names of the environment variables that one kind of launcher sets.
 struct LauncherVariables {
   const char* rank;
   const char* size;
@@ -113,7 +113,8 @@ std::string master_address(const Reader& reader, const LauncherVariables& launch
                            " but MASTER_ADDR is not set; set it to the host of rank 0"));
 }
 
-/// A port that all of a job's ranks arrive at and other jobs seldom do, below the ephemeral range.
+/// Hashes the job id to a port below the ephemeral range, so that a job's ranks agree on it and
+/// different jobs rarely collide.
 uint16_t port_for(const std::string& job_id) {
   if (job_id.empty()) return kDefaultPort;
   uint32_t hash = 0;

@@ -7,7 +7,7 @@
 
 namespace shardwise::detail {
 
-/// This process's place in a job, as its launcher gave it.
+/// This process's rank and the job's address, as read from the launcher's environment variables.
 struct Launch {
   int rank = 0;
   int size = 1;

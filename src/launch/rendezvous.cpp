@@ -11,7 +11,8 @@ namespace {
 
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
-// A generation's verdict is one of these letters, followed by any error's text.
+// The outcome of a generation is one of these letters, followed by the error message if there is
+// one. Rank 0 stores it under the key "verdict".
 constexpr char kSucceeded = 'G';
 constexpr char kClosed = 'C';
 constexpr char kBadConfig = 'W';
@@ -50,7 +51,8 @@ std::vector<std::string> finished_keys(int size, const std::vector<int>& absent 
   return keys;
 }
 
-/// One rank's way through the generations. It blocks, so it runs on a courier.
+/// One rank's side of the protocol that rendezvous.h describes. It blocks on the store, so it runs
+/// on a `BlockingWorker`.
 class Handshake {
  public:
   Handshake(StorePtr store, RankInfo info)
@@ -91,7 +93,7 @@ class Handshake {
     if (outcome[0] != kSucceeded) await_keys(*keys, finished_keys(info_.size, absent), Deadline(1));
   }
 
-  /// False if `generation` turns out to be an earlier one.
+  /// Returns false if `generation` belongs to an earlier start-up, so that the next must be tried.
   bool join_generation(int64_t generation) {
     registry.reset();
     keys = generation_keys(store_, generation);
@@ -178,18 +180,19 @@ void Rendezvous::finish() {
   } else {
     await_finished();
   }
-  // Only now: nothing waits on this connection any more, so `set` cannot block.
+  // Set last: no thread waits on this store connection any more, so `set` cannot block.
   job_->detector->set_on_failure([store = job_->store](const std::string& cause) {
     try {
       store->set(kFailureKey, cause);
     } catch (const std::exception&) {
-      return;  // the others will find the store gone as well
+      return;  // the other ranks will lose the store too, and fail on that
     }
   });
 }
 
 void Rendezvous::await_finished() {
-  // A courtesy, and short: a rank that died on the way is named by the first call that needs it.
+  // This wait is best effort and lasts at most 10 s. If a rank died during start-up, the first
+  // collective that needs it reports that.
   run_blocking([store = job_->store, keys = finished_keys(info_.size),
                 deadline = Deadline(std::min(info_.timeout_seconds, 10.0))] {
     while (!store->check(keys) && !deadline.passed()) {

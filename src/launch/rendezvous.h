@@ -10,7 +10,7 @@
 
 namespace shardwise::detail {
 
-/// What one rank brings to start-up.
+/// One rank's input to the rendezvous.
 struct RankInfo {
   int rank;
   int size;
@@ -19,26 +19,29 @@ struct RankInfo {
   std::string settings;
   /// Why this rank cannot start, if it cannot. All ranks then get this error.
   std::string problem = {};
-  /// Something that no two ranks may both claim, such as a GPU, and the error if they do.
+  /// A resource that only one rank may use, such as a GPU, and the error if two ranks claim it.
   std::string claim = {};
   std::string claim_conflict = {};
 };
 
-/// A manager's start-up, at a constant number of store operations for each rank.
+/// The start-up of a `ProcessGroupManager`: waits for all ranks, checks that their settings agree
+/// and creates the `Job`. Each rank makes a constant number of store operations.
 ///
-/// A store outlives torchrun's restarts and serves several managers, so each start-up is a
-/// numbered generation with keys of its own. Rank 0 opens the next one. Any other rank tries the
-/// newest, and moves on if that is over, has its seat taken, or is closed by a later rank 0.
+/// A store outlives torchrun's restarts and can serve several managers, so each start-up is a
+/// numbered generation with its own key prefix. Rank 0 opens a new generation. Every other rank
+/// tries the newest one, and moves to the next if that one has finished, already has a process with
+/// this rank, or is closed by a later rank 0.
 class Rendezvous {
  public:
-  /// Meets all ranks, blocking `store` meanwhile. Throws `ConfigError` on all of them if one has a
-  /// problem or other settings, and `PeerError`, naming them, if some never come.
+  /// Waits for all ranks, during which no other thread can use `store`. Throws `ConfigError` on
+  /// every rank if one has a `problem` or different settings, and `PeerError` with the missing
+  /// ranks if some do not arrive in time.
   Rendezvous(const c10::intrusive_ptr<c10d::Store>& store, const RankInfo& info);
 
   const std::shared_ptr<Job>& job() const { return job_; }
 
   void publish(const std::string& key, const std::string& value);
-  /// What the world rank `from` publishes under `key`.
+  /// Waits for the value that the world rank `from` publishes under `key`.
   std::string fetch(const std::string& key, int from);
   /// Ends start-up. Rank 0, which may hold the store, waits until no rank is still reading.
   void finish();

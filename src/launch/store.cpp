@@ -15,7 +15,7 @@
 namespace shardwise::detail {
 namespace {
 
-/// The longest that a process which serves the store outstays its own work.
+/// How long a process that serves the store waits at exit for the other ranks to release it.
 constexpr double kLingerSeconds = 30;
 constexpr double kLingerAfterFailureSeconds = 1;
 
@@ -54,7 +54,7 @@ class StoreServers {
         }
       }
     } catch (const std::exception&) {
-      return;  // a broken store serves nobody
+      return;  // the store is broken, so there is no reason to keep it up
     }
   }
 
@@ -108,7 +108,7 @@ std::shared_ptr<void> lease_store(const Job& job, int world_size) {
             try {
               store->set(lease_key(rank), "");  // needs no answer, so it cannot block
             } catch (const std::exception&) {
-              return;  // rank 0 has gone already
+              return;  // rank 0 has already exited
             }
           }};
 }

@@ -9,12 +9,13 @@
 
 namespace shardwise::detail {
 
-/// A connection to the job's store. If the launcher serves none, rank 0 does, until its process
-/// ends: a later manager's ranks could otherwise connect to a server that is about to close.
+/// Connects to the job's store. If the launcher does not serve one, rank 0 does. It keeps serving
+/// until its process exits, or a later manager's ranks could connect to a closing server.
 c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, double timeout_seconds);
 
-/// For jobs whose store rank 0 serves. That process waits a while at its exit for the other ranks
-/// to drop their leases, since a group that has not connected yet still needs the store.
+/// Keeps the store that rank 0 serves available until the result is destroyed. At exit, rank 0
+/// waits up to 30 s (1 s after a failure) for the other ranks to drop their leases, because a group
+/// that has not connected yet still needs the store.
 std::shared_ptr<void> lease_store(const Job& job, int world_size);
 
 }  // namespace shardwise::detail

@@ -14,7 +14,7 @@ namespace {
 
 /// The C library reuses smaller blocks well enough.
 constexpr size_t kMinPooledBytes = 128 << 10;
-/// What is kept for the collectives' results while there is no `MemoryPool`.
+/// The most idle memory that is cached for the collectives' outputs while no `MemoryPool` exists.
 constexpr size_t kDefaultMaxIdleBytes = 256 << 20;
 
 // None of these is ever destroyed, since tensors may be freed at any time during exit.
@@ -56,7 +56,7 @@ struct PoolAllocator final : c10::Allocator {
 
 at::Tensor new_like(const at::Tensor& like, at::IntArrayRef shape) {
   if (!like.is_cpu()) return at::empty(shape, like.options());
-  // Not through the dispatcher, which would be a fair part of a small call's time.
+  // This bypasses the dispatcher, whose overhead is significant for a small collective.
   return at::detail::empty_generic(shape, PoolAllocator<true>::instance(),
                                    c10::DispatchKeySet(c10::DispatchKey::CPU), like.scalar_type(),
                                    std::nullopt);
@@ -64,7 +64,7 @@ at::Tensor new_like(const at::Tensor& like, at::IntArrayRef shape) {
 
 }  // namespace detail
 
-// The allocator stays in place for good: oneDNN frees its tensors through whichever is current.
+// The allocator is never uninstalled, because oneDNN frees its tensors through the current one.
 MemoryPool::MemoryPool() {
   if (detail::live_memory_pools++ > 0) return;
   detail::pooled_pages().set_most_idle(SIZE_MAX);

@@ -66,7 +66,7 @@ size_t PagePool::mapped_bytes() {
 }
 
 bool PagePool::grow(size_t bytes) {
-  trim(0);  // whatever is idle is too short
+  trim(0);  // every idle mapping is too small for this request
   const size_t length = rounded_up(std::max(bytes, kMinMappingBytes), kHugePage);
   void* const mapped =
       mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -7,8 +7,8 @@
 
 namespace shardwise::detail {
 
-/// Hands out runs of pages from large mappings, and keeps those that come back. A request takes
-/// the shortest free run that fits, and neighbouring free runs merge. Safe from any thread.
+/// A thread-safe caching allocator of runs of contiguous pages, cut from large `mmap` regions.
+/// Allocation is best fit. Freed runs are kept for reuse, and adjacent ones are merged.
 class PagePool {
  public:
   /// Every run starts at a multiple of this.
@@ -21,9 +21,9 @@ class PagePool {
 
   /// Null if the system has no memory.
   void* allocate(size_t bytes);
-  /// False if `address` is not from here.
+  /// Returns false if this pool did not allocate `address`.
   bool deallocate(void* address);
-  /// Mappings that are wholly free go back to the system, until at most this much of them is left.
+  /// Limits the total size of the completely free mappings. The excess is unmapped.
   void set_most_idle(size_t bytes);
   size_t mapped_bytes();
 

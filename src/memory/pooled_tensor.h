@@ -4,8 +4,8 @@
 
 namespace shardwise::detail {
 
-/// A new, contiguous tensor of `like`'s dtype and device. A large one on the CPU is made of pages
-/// that were used before, with or without a `MemoryPool`.
+/// An uninitialized, contiguous tensor with the dtype and device of `like`. A CPU tensor of 128 KiB
+/// or more comes from the page pool, whether or not a `MemoryPool` exists.
 at::Tensor new_like(const at::Tensor& like, at::IntArrayRef shape);
 
 }  // namespace shardwise::detail

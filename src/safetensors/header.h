@@ -6,7 +6,8 @@
 #include <string_view>
 #include <vector>
 
-// The JSON at the head of a safetensors file. Damage is a `CheckpointError` without a path.
+// Parses and formats the JSON header of a safetensors file. An invalid header throws a
+// `CheckpointError`, to which the caller adds the file's path.
 namespace shardwise::detail {
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
@@ -18,10 +19,10 @@ struct StoredTensor {
   uint64_t end;
 };
 
-/// Checks all that the format demands: the tensors must fill `data_bytes` without gap or overlap.
+/// Also validates the header: the tensors must fill `data_bytes` without gap or overlap.
 std::map<std::string, StoredTensor> parse_header(std::string_view json, uint64_t data_bytes);
 
-/// All of a file that comes before its data: the length, and the JSON, padded to 8 bytes.
+/// The bytes that precede a file's data: the header's length, then the JSON padded to 8 bytes.
 std::string format_header(const std::map<std::string, StoredTensor>& tensors);
 
 }  // namespace shardwise::detail

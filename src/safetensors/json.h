@@ -10,7 +10,8 @@ namespace shardwise::detail {
 
 using Json = nlohmann::json;
 
-/// A JSON object of modest depth in which no top-level key is repeated. Throws `CheckpointError`.
+/// Parses a JSON object. Throws `CheckpointError` if it is invalid, is nested over 16 levels deep
+/// or repeats a top-level key.
 inline Json parse_object(std::string_view text) {
   constexpr int kMaxDepth = 16;
   std::set<std::string> names;

@@ -14,10 +14,10 @@ constexpr int64_t kFormatVersion = 1;
 constexpr const char* kIndexName = "model.safetensors.index.json";
 constexpr const char* kSingleFileName = "model.safetensors";
 
-/// Each tensor's file, by a name that stays within the index's folder.
+/// Maps each tensor's name to its file, as a relative path inside the index's folder.
 using FileMap = std::map<std::string, std::string>;
 
-/// What an index says. docs/reference/checkpoints.md describes the format.
+/// The contents of a checkpoint's index file. docs/reference/checkpoints.md describes the format.
 struct Manifest {
   struct Group {
     std::map<std::string, double> options;  // 0 or 1 for a flag
@@ -34,12 +34,12 @@ struct Manifest {
   int64_t version = 0;
   std::string id;  // of the save; its files have it in their names
   FileMap state;
-  std::map<std::string, std::string> tied;         // a name that is not stored, to the one that is
+  std::map<std::string, std::string> tied;         // from an alias to the name that is stored
   std::map<std::string, std::string> value_types;  // by key
   std::optional<Optimizer> optimizer;
 };
 
-/// Damage is a `CheckpointError` without a path.
+/// An invalid index throws a `CheckpointError`, to which the caller adds the file's path.
 Manifest parse_manifest(std::string_view json);
 std::string format_manifest(const Manifest& manifest);
 

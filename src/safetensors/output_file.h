@@ -9,7 +9,7 @@ namespace shardwise::detail {
 /// Throws `CheckpointError`: "cannot ACTION PATH: " and what `errno` says.
 [[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path);
 
-/// A new file; one that exists is never written to. Every failure is a `CheckpointError`.
+/// Creates and writes a file, which must not exist yet. Every failure throws `CheckpointError`.
 class OutputFile {
  public:
   explicit OutputFile(std::filesystem::path path);
@@ -18,7 +18,7 @@ class OutputFile {
   ~OutputFile();
 
   void write(uint64_t offset, std::string_view bytes) const;
-  /// Returns once the disk has all of it, and closes the file.
+  /// Syncs the file to disk and closes it.
   void finish();
 
  private:

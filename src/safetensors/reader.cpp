@@ -109,7 +109,7 @@ SafetensorsReader::SafetensorsReader(const fs::path& path) {
                                    kIndexName, " nor ", kSingleFileName));
     }
   }
-  // Beside the index as it was named: in the hub's cache each file is a link into another folder.
+  // Symlinks are not resolved: in Hugging Face's cache, each file links into another folder.
   folder_ = file.parent_path();
   if (file.extension() == ".json") {
     manifest_ = read_manifest(file);

@@ -13,15 +13,15 @@ class InputFile;
 /// Throws `CheckpointError` if the index is damaged, or of a newer format.
 Manifest read_manifest(const std::filesystem::path& index);
 
-/// The tensors of one safetensors file, or of several under an index. It reads with `pread`: under
-/// mmap, a file that shrinks or a file system that fails would be a SIGBUS. Throws
-/// `CheckpointError`.
+/// Reads tensors from one safetensors file, or from several that an index lists. It uses `pread`,
+/// because with `mmap` a truncated file or an I/O error would raise SIGBUS. Every failure throws
+/// a `CheckpointError` instead.
 class SafetensorsReader {
  public:
   /// `path` is a file, an index, or a folder with model.safetensors or its index.
   explicit SafetensorsReader(const std::filesystem::path& path);
 
-  /// Those that `files` names, within `folder`.
+  /// Opens the tensors that `files` lists, with paths relative to `folder`.
   SafetensorsReader(std::filesystem::path folder, const FileMap& files);
 
   const std::filesystem::path& folder() const { return folder_; }

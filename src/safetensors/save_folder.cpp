@@ -23,7 +23,7 @@ constexpr std::string_view kMarkerPrefix = ".shardwise-save-";
 std::string marker_name(const std::string& id) { return concat(kMarkerPrefix, id); }
 std::string temporary_index_name(const std::string& id) { return concat(".index-", id, ".json"); }
 
-/// True for a link that leads nowhere, too.
+/// Unlike `fs::exists`, this is also true for a dangling symlink.
 bool has_entry(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
 
 bool remove_if_exists(const fs::path& path) { return unlink(path.c_str()) == 0 || errno == ENOENT; }
@@ -53,7 +53,7 @@ SaveFolder::Handle::Handle(const fs::path& path) : path(path) {
 SaveFolder::Handle::~Handle() { close(descriptor); }
 
 void SaveFolder::Handle::sync() const {
-  // EINVAL: the file system has no such thing for folders.
+  // EINVAL means that the file system cannot sync directories.
   if (fsync(descriptor) != 0 && errno != EINVAL) fail_with_errno("sync", path);
 }
 
@@ -99,7 +99,7 @@ void SaveFolder::commit(const Manifest& manifest) const {
   OutputFile index(temporary);
   index.write(0, format_manifest(manifest));
   index.finish();
-  // The last moment at which the old checkpoint can be kept: see that the new one opens.
+  // Check that the new checkpoint opens while the old one can still be kept.
   const SafetensorsReader weights(temporary);
   const SafetensorsReader state(path_, weights.manifest().state);
 
@@ -135,7 +135,7 @@ void SaveFolder::try_remove_garbage() const noexcept {
   try {
     remove_garbage(committed().id);
   } catch (const std::exception&) {
-    return;  // the markers stay, and the next save tries again
+    return;  // the markers remain, so the next save tries again
   }
 }
 

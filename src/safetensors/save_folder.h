@@ -7,25 +7,27 @@
 
 namespace shardwise::detail {
 
-/// The most ranks that write files in one save. A reader opens all of those.
+/// The maximum number of ranks that write files in one save. A reader opens all of their files.
 constexpr int kMaxWriters = 64;
 
-/// The name of one of a save's files: of weights, or of all other state.
+/// The name of the file that `writer` writes in the save `id`: weights, or all other state.
 std::string saved_file_name(const std::string& id, int writer, bool is_state);
 
-/// Whether this process sees the save `id` under way in `folder`.
+/// Whether the marker file of the save `id` is visible to this process, which shows that it shares
+/// `folder` with the rank that started the save.
 bool sees_save(const std::filesystem::path& folder, const std::string& id);
 
-/// One save's hold on its folder, kept by one rank. Throws `CheckpointError`.
+/// Locks a checkpoint folder for one save, and commits that save atomically. Only one rank creates
+/// it. Failures throw `CheckpointError`.
 ///
-/// A save writes files under new names, and renaming the index commits them. Before a save's files
-/// can become garbage, by never being committed or by being replaced, an empty marker file names
-/// its id. So whatever a kill leaves is found by the next save, and nothing is ever removed but the
-/// files of a marked id that the index does not name.
+/// A save writes its files under new names, and commits them by renaming the index into place. Its
+/// files become garbage if it is never committed or is later replaced. Before either can happen, an
+/// empty marker file records its id. So the next save finds whatever a killed process left, and
+/// only files whose id is marked and is not the index's are ever removed.
 class SaveFolder {
  public:
-  /// Makes and locks the folder, and clears what interrupted saves left. It refuses one that holds
-  /// someone else's weights, and for an export one that holds more than weights.
+  /// Creates and locks the folder, and removes the files of interrupted saves. Throws if it holds
+  /// weights that another program wrote or, for an export, any state besides weights.
   SaveFolder(std::filesystem::path path, bool is_export);
 
   const std::string& id() const { return id_; }
@@ -47,7 +49,7 @@ class SaveFolder {
     int descriptor;
   };
 
-  /// Its id is empty if there is no checkpoint yet.
+  /// The manifest of the folder's current checkpoint. Its id is empty if there is none.
   Manifest committed() const;
   void mark(const std::string& id) const;
   /// Removes the files of every marked save but `kept`, the one that the index names.

@@ -5,10 +5,10 @@
 
 #include "transport/job.h"
 
-// What a timeout says of the ranks' last calls.
+// Builds the list of each rank's recent collective calls that a timeout's message ends with.
 namespace shardwise::detail {
 
-/// Leaves the logs of this host's ranks in the job's `store`, for other hosts' reports.
+/// Writes the call logs of this host's ranks to `store`, so that other hosts can report them.
 void post_calls(c10d::Store& store, const CallLog& log);
 
 /// The last calls of the world ranks `absent`, of the group's other members, and of the rest of

@@ -11,29 +11,30 @@
 
 namespace shardwise::detail {
 
-/// Where in a job's store a rank that fails leaves the cause.
+/// The store key under which a failing rank writes the cause.
 constexpr const char* kFailureKey = "failure";
 
 /// What all of one manager's groups share on one rank.
 struct Job {
   int rank;
-  /// This job's own keys. It blocks, so a thread that waits on it uses a `clone()`.
+  /// The store, under this job's key prefix. A wait blocks the whole connection, so a thread that
+  /// waits uses a `clone()`.
   c10::intrusive_ptr<c10d::Store> store;
   /// Null if this rank has no shared memory.
   std::shared_ptr<HostRegistry> registry;
   std::shared_ptr<FailureDetector> detector;
   std::shared_ptr<CallLog> calls;
-  /// Where the store is, if known. Gloo listens on the interface that leads there.
+  /// The store's address, if known. Gloo listens on the interface that routes to it.
   std::string master_address;
   /// Keeps rank 0 serving the store while this rank may still need it.
   std::shared_ptr<void> store_lease;
 };
 
-/// One group as its transports see it.
+/// A group's ranks, and this rank's index among them.
 struct Members {
   std::shared_ptr<Job> job;
-  std::string key;         // tells this group's store keys from all others of the job
-  std::vector<int> ranks;  // in the world
+  std::string key;         // the prefix of this group's store keys, unique within the job
+  std::vector<int> ranks;  // world ranks
   int rank;                // an index into `ranks`
 
   int size() const { return static_cast<int>(ranks.size()); }

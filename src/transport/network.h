@@ -5,7 +5,7 @@
 
 namespace shardwise::detail {
 
-/// torchrun's.
+/// The same default as torchrun's.
 constexpr uint16_t kDefaultPort = 29500;
 /// Where a user gives the port, for messages.
 constexpr const char* kPortSettings =

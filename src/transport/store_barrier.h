@@ -7,7 +7,7 @@
 
 #include "transport/liveness/deadline.h"
 
-// Waits on a store. These block, so they belong on a `BlockingWorker`.
+// Waits that are built on a c10d store. They block, so run them on a `BlockingWorker`.
 namespace shardwise::detail {
 
 /// How long past a deadline a store may take to answer before it counts as stuck.
@@ -16,20 +16,22 @@ constexpr double kStoreGraceSeconds = 3;
 /// Whether all of `keys` were set in time.
 bool await_keys(c10d::Store& store, const std::vector<std::string>& keys, const Deadline& deadline);
 
-/// Counts `size` ranks in, at a constant number of store operations each.
+/// A single-use barrier for `size` ranks that can tell which ones are missing. Each rank calls
+/// `claim_slot`, `arrive` and `await_all`, which take a constant number of store operations.
 class StoreBarrier {
  public:
   StoreBarrier(c10d::Store& store, std::string name, int size)
       : store_(store), name_(std::move(name)), size_(size) {}
 
-  /// False if this rank's seat was already taken.
+  /// Registers `rank`. Returns false if another process has already registered as that rank.
   bool claim_slot(int rank);
-  /// Counts a seated rank as present.
+  /// Counts this rank as arrived. Call it once, after `claim_slot`.
   void arrive();
   bool is_complete() { return store_.check({name_ + "/all"}); }
-  /// Whether all answered in time.
+  /// Returns whether all ranks arrived before the deadline.
   bool await_all(const Deadline& deadline);
-  /// The ranks that have no seat. It asks once for each rank, so it is for failures only.
+  /// The ranks that have not claimed a slot. It queries the store once per rank, so use it only to
+  /// report a failure.
   std::vector<int> absent_ranks();
 
  private:

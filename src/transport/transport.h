@@ -17,12 +17,13 @@ struct SplitSizes {
   at::IntArrayRef sizes;
 };
 
-/// Moves one group's tensors. One thread at a time uses it.
+/// The interface that each backend implements to run one group's collectives. It is not
+/// thread-safe: one thread at a time may use it.
 ///
-/// Tensors are contiguous and outputs have their final shape. Reductions get uint8, signed
-/// integers, 16- to 64-bit floats and their complex forms, with an operation that suits them.
-/// Each call first compares `fingerprint` between ranks, and throws `CallMismatch` or
-/// `PeerFailure`.
+/// Tensors are contiguous, and outputs already have their final shape. Reductions are called only
+/// on uint8, signed integers, 16- to 64-bit floats and complex floats, with an operation that is
+/// valid for the dtype. Each call first compares `fingerprint` between the ranks, and throws
+/// `CallMismatch` if it differs. It throws `PeerFailure` if a rank fails or times out.
 class Transport {
  public:
   Transport() = default;
@@ -35,7 +36,7 @@ class Transport {
   /// How long all calls so far have waited for other ranks.
   virtual Clock::duration waited() const { return {}; }
 
-  /// Returns once every rank has come.
+  /// A barrier that also compares `fingerprint` between the ranks.
   virtual void checked_barrier(Fingerprint fingerprint) = 0;
   /// `out` may be `in`.
   virtual void all_reduce(Fingerprint fingerprint, const at::Tensor& in, const at::Tensor& out,

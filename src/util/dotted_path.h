@@ -8,7 +8,7 @@
 // Names such as `blocks.0.mlp`, and the patterns that plans and checkpoints give for them.
 namespace shardwise::detail {
 
-/// Takes the first element off a path. After the last, `path` is nothing.
+/// Removes and returns the first element of `path`, which becomes `nullopt` after the last one.
 inline std::string_view take_element(std::optional<std::string_view>& path) {
   const size_t dot = path->find('.');
   const std::string_view element = path->substr(0, dot);
@@ -16,7 +16,8 @@ inline std::string_view take_element(std::optional<std::string_view>& path) {
   return element;
 }
 
-/// What the wildcards stand for, if `path` matches. `*` is one element, and `**` all that are left.
+/// If `path` matches `pattern`, returns the text that each wildcard matched. `*` matches one
+/// element, and `**` all the remaining ones.
 inline std::optional<std::vector<std::string_view>> match_path(std::string_view pattern,
                                                                std::string_view path) {
   std::vector<std::string_view> wild;

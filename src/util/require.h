@@ -5,7 +5,8 @@
 
 namespace shardwise::detail {
 
-/// A bad argument. Whoever knows the call and the group catches it and adds their names.
+/// Thrown by `require`. A caller that knows the operation and the group catches it, and adds their
+/// names to the message.
 struct InvalidArgument : Error {
   using Error::Error;
 };

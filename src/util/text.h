@@ -41,7 +41,8 @@ std::string name_ranks(const Range& ranks) {
   return text;
 }
 
-/// For each distinct text of a map from rank to text: "  ranks 0, 2", `separator` and the text.
+/// Groups a map from rank to text by its texts. For each of the first 16 distinct ones, it writes "
+/// ranks 0, 2", `separator` and the text.
 template <typename Texts>
 std::string list_by_rank(const Texts& texts, std::string_view separator) {
   constexpr size_t kMaxListed = 16;
@@ -71,7 +72,7 @@ inline std::string_view trim(std::string_view text) {
   return text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1);
 }
 
-/// Our spelling of a keyword: lower case, with underscores for hyphens.
+/// Normalizes a keyword: trims it, lowers its case and replaces hyphens with underscores.
 inline std::string keyword(std::string_view text) {
   std::string word(trim(text));
   for (char& letter : word) {
@@ -81,7 +82,7 @@ inline std::string keyword(std::string_view text) {
   return word;
 }
 
-/// The number that all of `text` spells, if it does.
+/// Parses `text` as a number. Empty unless the whole text is one.
 template <typename Number>
 std::optional<Number> parse_number(std::string_view text) {
   Number value{};

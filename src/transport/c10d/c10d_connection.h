@@ -11,8 +11,8 @@
 
 namespace shardwise::detail {
 
-/// A `c10d::Backend` with what c10d leaves to its caller: when to connect, how to compare calls,
-/// and how to wait so that a failure becomes a `PeerFailure`.
+/// Wraps a `c10d::Backend` (Gloo or NCCL) and adds what c10d leaves to its caller: connecting on
+/// first use, comparing calls between ranks, and turning a failed wait into a `PeerFailure`.
 class C10dConnection {
  public:
   /// Starts one collective. It must own its tensors, since it may outlive a failed call.
@@ -31,7 +31,7 @@ class C10dConnection {
   virtual Clock::duration waited() const { return {}; }
   /// As `Transport::checked_barrier`.
   virtual void checked_barrier(Fingerprint fingerprint) = 0;
-  /// On return the results may be used: by the host, or on a GPU by the current stream.
+  /// Runs one collective. On return the host may use the results or, on a GPU, the current stream.
   virtual void run(Start start) = 0;
 };
 

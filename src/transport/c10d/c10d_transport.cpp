@@ -1,6 +1,7 @@
-// Backends differ in the dtypes they take, in how they round and in what they do with NaN. So data
-// moves as bytes, and a backend reduces only where all agree. Otherwise each rank receives its
-// part from every rank and reduces that itself, in rank order, which moves no more bytes.
+// c10d backends differ in the dtypes they support, in rounding and in their handling of NaN. So
+// data is sent as bytes, and the backend reduces only in the cases where all backends agree.
+// Otherwise each rank receives its part from every rank and reduces it locally in rank order, which
+// sends no more bytes.
 
 #include "transport/c10d/c10d_transport.h"
 
@@ -12,11 +13,12 @@
 namespace shardwise::detail {
 namespace {
 
-/// Up to this many bytes from all ranks together, one gather beats two smaller collectives.
+/// Up to this many bytes over all ranks, an all-reduce is faster as one all-gather and a local
+/// reduction than as a reduce-scatter and an all-gather.
 constexpr int64_t kGatherLimit = 64 << 10;
 
-/// A contiguous tensor's memory as one dimension of bytes. Like all that a backend gets, it is
-/// detached: a backend may keep it, and a graph behind it would keep the group alive in turn.
+/// Views a contiguous tensor as 1-D bytes. Every tensor that a backend gets is detached: the
+/// backend may hold on to it, and its autograd graph would then keep the group alive in a cycle.
 at::Tensor as_bytes(const at::Tensor& x) {
   return x.detach().as_strided({x.numel()}, {1}).view(at::kByte);
 }
@@ -48,7 +50,8 @@ at::Tensor pack(const at::Tensor& x, SplitSizes split) {
   return flat;
 }
 
-/// Fills the parts of `x` from `flat`, where they start `pitch` apart, or follow on if that is 0.
+/// Copies `flat` into the parts of `x`. In `flat` the parts start `pitch` elements apart, or are
+/// back to back if `pitch` is 0.
 void unpack(const at::Tensor& flat, int64_t pitch, const at::Tensor& x, SplitSizes split) {
   int64_t offset = 0;
   for (const at::Tensor& part : parts_of(x, split)) {

@@ -11,10 +11,11 @@
 namespace shardwise::detail {
 namespace {
 
-/// Threads started while this lives do not push others off their core when they wake.
+/// Threads started in this object's lifetime inherit SCHED_BATCH, so they do not preempt other
+/// threads when they wake.
 ///
-/// Gloo's socket thread spins on a lock that the sending thread holds. If it has just displaced
-/// that thread, it spins until the next scheduler tick: milliseconds for each message.
+/// Gloo's socket thread spins on a lock that the sending thread holds. If it has just preempted
+/// that thread, it spins until the next scheduler tick, which costs milliseconds per message.
 class BatchScheduling {
  public:
   BatchScheduling() : changed_(sched_getscheduler(0) == SCHED_OTHER && use(SCHED_BATCH)) {}

@@ -17,21 +17,22 @@
 namespace shardwise::detail {
 namespace {
 
-/// After this long, a waiting rank tells the store where it is, in case the wait times out.
+/// When a waiting rank writes its recent calls to the store, for use in a timeout's message.
 Deadline report_delay(const FailureDetector& detector) {
   return Deadline(std::min(1.0, detector.timeout_seconds() / 4));
 }
 
-/// What errands use. It outlives the link if one is abandoned.
+/// The state that the worker's tasks use. An abandoned task keeps it alive after the connection.
 struct GlooState {
   c10::intrusive_ptr<c10d::Store> job_store;
   c10::intrusive_ptr<c10d::Store> store;  // the group's own keys, on the same connection
   c10::intrusive_ptr<c10d::Backend> backend;
-  std::atomic<int> awaited = -1;  // the member that a meeting is waiting on
+  std::atomic<int> awaited = -1;  // the member that `fingerprints_match` is waiting for
 };
 
-/// Whether all ranks gave the same digest, in ceil(log2(size)) rounds. In each round a rank passes
-/// on the least and greatest digest it has heard of, twice as far as in the round before.
+/// Whether all ranks passed the same fingerprint. This is a dissemination barrier of
+/// ceil(log2(size)) rounds: in round k, each rank sends the minimum and maximum fingerprint that it
+/// has seen to the rank 2^k ahead.
 bool fingerprints_match(GlooState& state, Fingerprint fingerprint) {
   c10d::Backend& backend = *state.backend;
   const int rank = backend.getRank();
@@ -56,8 +57,9 @@ bool fingerprints_match(GlooState& state, Fingerprint fingerprint) {
   return range[0] == range[1];
 }
 
-/// Waits for all members, and returns the group's own keys. Until Gloo has connected, a failure on
-/// another host shows only in the store, so a group that is not `local` keeps looking there.
+/// Waits for all members, and returns the store under the group's key prefix. Until Gloo has
+/// connected, a failure on another host is visible only in the store, so a group that is not
+/// `local` polls for one.
 c10::intrusive_ptr<c10d::Store> wait_for_members(const c10::intrusive_ptr<c10d::Store>& store,
                                                  const Members& members,
                                                  const FailureDetector& detector,
@@ -140,11 +142,13 @@ class GlooConnection final : public C10dConnection {
         c10::make_scope_exit([&, start = Clock::now()] { waited_ += Clock::now() - start; });
     if (!worker_) connect();
     ++task_count_;
-    // Nobody is awaited by name: a rank may finish its part and go, and Gloo sees the rest.
+    // No rank is watched for an exit: one may validly finish its part and exit first, and Gloo
+    // itself detects a lost connection.
     run_blocking({}, 0, std::move(task));
   }
 
-  /// Runs a blocking errand, for at most `grace` seconds past the timeout.
+  /// Runs `task` on the worker. Throws if a rank in `awaited` exits, or `grace` seconds after the
+  /// timeout has passed.
   void run_blocking(std::span<const int> awaited, double grace, std::function<void()> task) {
     Watchdog watchdog(detector_);
     const Deadline deadline(detector_.timeout_seconds() + grace);
@@ -167,18 +171,18 @@ class GlooConnection final : public C10dConnection {
 
   std::string waiting_key(int rank) const { return concat("waiting/", rank); }
 
-  /// Notes in the store which errand this rank is stuck in. `set` does not wait for an answer.
+  /// Records in the store which task this rank is waiting in. `set` does not block on a reply.
   bool report_waiting() {
     try {
       state_->store->set(waiting_key(members_.rank), std::to_string(task_count_));
       post_calls(*state_->job_store, *members_.job->calls);
     } catch (const std::exception&) {
-      return false;  // without the store, a timeout names nobody
+      return false;  // without the store, a timeout cannot name the missing ranks
     }
     return true;
   }
 
-  /// The members that never signed in to this errand, as far as the store can tell.
+  /// The world ranks of the members that have not recorded the current task in the store.
   std::vector<int> find_absent() const {
     // A store that does not answer is most likely served by a rank 0 that is stopped.
     std::vector<int> server(members_.job->store_lease.use_count() > 0 ? 1 : 0, 0);
@@ -205,7 +209,7 @@ class GlooConnection final : public C10dConnection {
     return *absent;
   }
 
-  /// Gloo knows only of a closed socket. The board may know whose, and why.
+  /// Gloo reports only that a socket closed. The host registry may know which rank failed and why.
   std::string explain_error(const std::exception& error) const {
     for (int attempt = 0; attempt < 3; ++attempt) {
       std::this_thread::sleep_for(kPollInterval);

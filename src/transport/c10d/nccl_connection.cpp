@@ -16,7 +16,7 @@
 
 namespace shardwise::detail {
 
-/// One group's communicator. Errands hold it, so it outlives an abandoned one.
+/// One group's NCCL communicator. Worker tasks share ownership, since a task may be abandoned.
 struct NcclCommunicator {
   explicit NcclCommunicator(std::vector<int> ranks) : ranks(std::move(ranks)) {}
 
@@ -73,8 +73,8 @@ class NcclCommunicators {
   NcclCommunicators(const NcclCommunicators&) = delete;
   NcclCommunicators& operator=(const NcclCommunicators&) = delete;
 
-  /// Every rank shuts its communicators down in the order of their keys, whatever the order in
-  /// which its groups went.
+  /// Every rank shuts its communicators down in key order, regardless of the order in which its
+  /// groups were destroyed.
   ~NcclCommunicators() {
     if (std::uncaught_exceptions() > 0) job_->detector->fail(threw_exception(job_->rank));
     {
@@ -84,7 +84,7 @@ class NcclCommunicators {
     closed_.notify_all();
     monitor_.join();
     while (!communicators_.empty() && !job_->detector->failed()) {
-      // Taken out first: one that is stuck in its shutdown holds a lock that aborting needs.
+      // Remove it from the map first: if its shutdown hangs, it holds a lock that `abort` needs.
       const auto entry = communicators_.extract(communicators_.begin());
       try {
         run_blocking({}, [communicator = entry.mapped()] { communicator->backend->shutdown(); });
@@ -133,9 +133,9 @@ class NcclCommunicators {
     }
   }
 
-  // A kernel that waits for a dead peer spins for ever, and the host with it as soon as it asks
-  // for a result. Only aborting the communicator, from another thread, ends that.
-  // It goes on, even when closing, until no work is in flight.
+  // An NCCL kernel that waits for a dead peer spins forever, and the host hangs when it next
+  // synchronizes. Only aborting the communicator from another thread ends that, so this thread
+  // polls for failures. After `closing_` is set, it keeps polling until no work is in flight.
   void monitor() {
     std::unique_lock lock(mutex_);
     try {
@@ -157,7 +157,7 @@ class NcclCommunicators {
     }
   }
 
-  // All at once, since one communicator's abort may wait for another's kernel.
+  // The aborts run concurrently, since one communicator's abort may wait for another's kernel.
   void abort_all() {
     std::vector<std::jthread> aborts;
     for (const auto& entry : std::exchange(communicators_, {})) {
@@ -195,7 +195,8 @@ class NcclConnection final : public C10dConnection {
 
   void run(Start start) override {
     if (!communicator_) {
-      host_.checked_barrier(kUnchecked);  // the roll call, which names absentees as NCCL would not
+      // If a rank is missing, this barrier's error names it, which NCCL's would not.
+      host_.checked_barrier(kUnchecked);
       communicator_ = communicators_->connect(members_);
     }
     const FailureDetector& detector = *members_.job->detector;

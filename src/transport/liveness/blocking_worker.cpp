@@ -39,8 +39,8 @@ BlockingWorker::BlockingWorker()
     : state_(std::make_shared<State>()), thread_(&State::serve, state_) {}
 
 BlockingWorker::~BlockingWorker() {
-  // After an abandoned errand the thread is left waiting for good, holding what the errand holds.
-  // Freeing that could block, or run while the process exits.
+  // After an abandoned task, the thread is detached and never exits, so the task's captures leak.
+  // Destroying them could block, or could run during process exit.
   if (state_->task) {
     thread_.detach();
     return;

@@ -6,19 +6,19 @@
 
 namespace shardwise::detail {
 
-/// A thread for calls into c10d that block and cannot be interrupted. The caller waits for them
-/// in a way that can be: it may give up, and leave the thread behind.
+/// A thread that runs blocking, uninterruptible c10d calls. The caller polls while it waits, so on
+/// a timeout or a peer's failure it can abandon the call and throw.
 class BlockingWorker {
  public:
   BlockingWorker();
   BlockingWorker(const BlockingWorker&) = delete;
   BlockingWorker& operator=(const BlockingWorker&) = delete;
-  /// Never waits for an errand that was given up.
+  /// Does not wait for an abandoned task.
   ~BlockingWorker();
 
-  /// Runs `task` and rethrows what it throws, calling `poll` after each `kPollInterval`. If
-  /// `poll` throws, the errand is abandoned and the courier is spent. So an errand must own all
-  /// that it uses, and that is then never freed.
+  /// Runs `task` and rethrows what it throws, calling `poll` after each `kPollInterval`. If `poll`
+  /// throws, the task is abandoned and this worker must not be used again. A task must therefore
+  /// own everything that it uses. An abandoned task's captures are never freed.
   void run(std::function<void()> task, const std::function<void()>& poll);
 
  private:

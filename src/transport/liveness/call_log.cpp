@@ -12,7 +12,8 @@ namespace {
 
 enum class Progress : uint32_t { Unfinished, Done, Failed };
 
-/// Text that is cut to fit. A reader that races with the writer gets wrong letters, and no worse.
+/// A string that is truncated to fit. A reader that races with the writer may see wrong characters,
+/// but never reads out of bounds.
 template <size_t kCapacity>
 struct FixedString {
   void set(std::string_view text) { length = text.copy(chars.data(), kCapacity); }

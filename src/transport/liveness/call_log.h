@@ -10,25 +10,26 @@
 
 namespace shardwise::detail {
 
-/// The latest calls of one rank, on all its groups. They are kept in the host's segment, where
-/// other ranks can read them even while this one is stopped. Safe from any thread.
+/// A thread-safe ring buffer of one rank's latest collective calls on all groups, for timeout
+/// messages. It is in shared memory, so the host's other ranks can read it even while this
+/// process is stopped.
 class CallLog {
  public:
-  /// Without a board, or without room there, only this rank can read its log.
+  /// If `registry` is null or shared memory is full, only this rank can read its log.
   CallLog(std::shared_ptr<HostRegistry> registry, int rank);
   CallLog(const CallLog&) = delete;
   CallLog& operator=(const CallLog&) = delete;
   ~CallLog();
 
-  /// Notes a group's call number `number`, and returns the ticket for `end`.
+  /// Records the start of the group's call `number`. Returns the sequence number to pass to `end`.
   uint64_t begin(std::string_view group, uint64_t number, std::string_view operation,
                  std::string_view caller);
   void end(uint64_t sequence, bool failed);
 
   /// The world ranks whose logs `read` may find.
   std::vector<int> readable() const;
-  /// A line for each of the last few calls and each unfinished one, oldest first. Empty if the
-  /// log is out of reach.
+  /// One line for each of the last three calls and each unfinished one, oldest first. Empty if that
+  /// rank's log is not in this host's shared memory.
   std::string read(int rank) const;
 
  private:

@@ -7,7 +7,7 @@ namespace shardwise::detail {
 
 using Clock = std::chrono::steady_clock;
 
-/// How long a waiting rank sleeps between looks at its peers' health.
+/// How often a waiting rank checks whether a peer has failed.
 constexpr std::chrono::milliseconds kPollInterval{100};
 
 /// A moment after which a wait gives up. An infinite timeout becomes ten years.

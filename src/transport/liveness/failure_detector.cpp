@@ -26,7 +26,8 @@ std::optional<std::string> FailureDetector::find_failure(std::span<const int> aw
     exit_reason = registry_->exit_reason(rank);
     if (exit_reason) break;
   }
-  // Read last and preferred: a rank that left over a failure posted that first.
+  // A posted failure takes precedence. It is read last because a failing rank posts it before it
+  // exits, so an exit seen above implies that the cause is visible here.
   if (const auto failure = registry_->failure()) return failed_first(*failure);
   return exit_reason;
 }

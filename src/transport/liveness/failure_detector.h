@@ -14,12 +14,13 @@
 
 namespace shardwise::detail {
 
-/// The cause that a rank gives when its groups go because an exception is unwinding.
+/// The failure message of a rank whose groups are destroyed during stack unwinding.
 std::string threw_exception(int rank);
-/// The words for a wait that ends over another rank's failure.
+/// The message for a wait that ends because another rank failed with `cause`.
 std::string failed_first(const std::string& cause);
 
-/// Whether a rank's job can go on. All groups of a manager share one. Safe from any thread.
+/// Records this rank's first failure, and detects failures and exits of the host's other ranks. All
+/// groups of a manager share one. It is thread-safe.
 class FailureDetector {
  public:
   /// `registry` may be null: then only timeouts and this rank's own failures are seen.
@@ -28,9 +29,10 @@ class FailureDetector {
 
   double timeout_seconds() const { return timeout_seconds_; }
 
-  /// Ends this rank's waits, and those of its host. Only the first cause is kept.
+  /// Marks the job as failed, which makes every wait on this host throw. The first cause is kept.
   void fail(const std::string& cause);
-  /// `on_failure` will tell other hosts of the first failure. Set it before other threads use this.
+  /// `on_failure` is called on the first failure, to tell other hosts. Set it before other threads
+  /// use this object.
   void set_on_failure(std::function<void(const std::string&)> on_failure) {
     on_failure_ = std::move(on_failure);
   }
@@ -42,9 +44,9 @@ class FailureDetector {
     if (failed()) throw PeerFailure("the job has already failed: " + cause_);
   }
 
-  /// The host's first failure, or else the departure of one of the world ranks `awaited`.
+  /// Describes the first failure on this host, or else the exit of a world rank in `awaited`.
   std::optional<std::string> find_failure(std::span<const int> awaited) const;
-  /// What ends a wait on the world ranks `absent` that ran out of time.
+  /// The exception for a wait that timed out on the world ranks `absent`.
   Timeout timeout(std::span<const int> absent) const;
 
  private:
@@ -56,7 +58,7 @@ class FailureDetector {
   std::string cause_;  // written once, before failed_
 };
 
-/// One wait's view of the job's health.
+/// Holds the deadline of a single wait, and checks for failures during it.
 class Watchdog {
  public:
   explicit Watchdog(const FailureDetector& detector)
@@ -64,8 +66,9 @@ class Watchdog {
 
   const Deadline& deadline() const { return deadline_; }
 
-  /// Call it after each `kPollInterval` of waiting; throws `PeerFailure` when the wait is hopeless.
-  /// Another rank's trouble must be seen twice, since it may have sent its part before it went.
+  /// Call it after each `kPollInterval` of waiting. Throws `PeerFailure` if the job has failed or a
+  /// rank in `awaited` has exited. Another rank's failure or exit must be seen on two consecutive
+  /// calls, because that rank may have sent its data first. The caller checks `deadline()`.
   void check(std::span<const int> awaited);
 
  private:

@@ -85,7 +85,8 @@ bool HostRegistry::share_loopback(std::span<const int> ranks) const {
 
 std::optional<std::string> HostRegistry::exit_reason(int rank) const {
   if (rank == rank_ || !has(rank)) return std::nullopt;
-  // In this order: a rank that leaves says so before its lock goes.
+  // Check the lock before the state: a rank that leaves cleanly sets `Left` before it unlocks, so
+  // it is never mistaken for a dead one.
   const bool alive = segment_->is_locked_by(rank);
   if (entry(rank).state == RankState::Left) return left_early(rank);
   if (alive) return std::nullopt;

@@ -10,14 +10,15 @@
 
 namespace shardwise::detail {
 
-/// The words for a rank that closed its groups while another still waited for it.
+/// The message for a rank that destroyed its groups while another was still waiting for it.
 std::string left_early(int rank);
 
-/// The head of a host's segment, where ranks see who shares the host, who has gone, and the first
-/// failure. Groups' buffers are cut from the rest of the segment. All ranks here are world ranks.
+/// A table at the start of the host's shared-memory segment. It records which ranks run on this
+/// host, which have exited, and the first failure. It also allocates the groups' buffers from the
+/// rest of the segment. All ranks here are world ranks.
 class HostRegistry {
  public:
-  /// Signs this rank in. Null if /dev/shm is missing or full.
+  /// Opens the segment `name` and registers this rank. Null if /dev/shm is missing or full.
   static std::shared_ptr<HostRegistry> attach(const std::string& name, int rank, int world_size);
 
   HostRegistry(std::unique_ptr<Segment> segment, Mapping mapping, int rank, int world_size);
@@ -27,23 +28,23 @@ class HostRegistry {
 
   Segment& segment() const { return *segment_; }
 
-  /// Whether `rank` signed in, which proves that it shares this memory.
+  /// Whether `rank` has registered, which proves that it shares this memory.
   bool has(int rank) const;
   bool has_all(std::span<const int> ranks) const;
   /// Whether all of `ranks` can also reach each other on the loopback address.
   bool share_loopback(std::span<const int> ranks) const;
-  /// How a rank of this host went, such as "rank 2 died", if it has.
+  /// A message such as "rank 2 died", if `rank` ran on this host and has exited or left.
   std::optional<std::string> exit_reason(int rank) const;
 
   /// Only the first failure is kept.
   void post_failure(const std::string& cause);
   std::optional<std::string> failure() const;
 
-  /// The ranks that signed in.
+  /// The ranks that have registered.
   std::vector<int> ranks() const;
   /// Reserves a page that the host's other ranks can find. Null if there is no room.
   Mapping open_own_page();
-  /// Null if `rank` has none here.
+  /// Maps the page that `rank` reserved with `open_own_page`. Null if there is none on this host.
   Mapping page_of(int rank) const;
 
   /// Reserves whole pages of the segment, and returns their offset.

@@ -4,10 +4,12 @@
 #include <string>
 #include <vector>
 
-// What transports tell the layer above, which knows the call and turns these into users' errors.
+// The exceptions that transports throw. The communicator, which knows the call and the group,
+// converts them to the public error types.
 namespace shardwise::detail {
 
-/// A wait cannot end. The text says why; the ranks are out of step for good.
+/// A wait can never complete, for the reason in the message. The ranks are no longer in step, so
+/// the group cannot be used again.
 struct PeerFailure : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

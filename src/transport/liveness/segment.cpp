@@ -30,7 +30,7 @@ struct flock write_lock(off_t start, off_t length) {
   return lock;
 }
 
-// Locks on the open file, not the process's: ranks that are threads see each other's too.
+// Open file description (OFD) locks, unlike per-process ones, also work when ranks are threads.
 bool try_lock(int descriptor, off_t start, off_t length) {
   auto lock = write_lock(start, length);
   return fcntl(descriptor, F_OFD_SETLK, &lock) == 0;
@@ -86,7 +86,7 @@ void Segment::remove_abandoned() {
 }
 
 Segment::~Segment() {
-  // Only the last rank to go may take the name away from ranks that are still arriving.
+  // Only the last rank to close may unlink the file, since others may still need to open it.
   auto unlock = write_lock(0, 0);
   unlock.l_type = F_UNLCK;
   fcntl(descriptor_, F_OFD_SETLK, &unlock);

@@ -13,10 +13,10 @@ struct Unmapper {
 };
 using Mapping = std::unique_ptr<std::byte, Unmapper>;
 
-/// A file in /dev/shm that a job's ranks on one host share. It has a name only during start-up.
+/// A file in /dev/shm that a job's ranks on one host share. It is unlinked after start-up.
 ///
-/// Each rank holds a kernel lock on the byte at its own rank. The kernel drops it however the
-/// process ends, so the locks tell which ranks live, and a file without locks is abandoned.
+/// Rank r holds an `fcntl` lock on byte r. The kernel releases it however the process ends, so the
+/// locks show which ranks are alive, and a file without locks is abandoned.
 class Segment {
  public:
   /// 128 random bits as text: a name for `attach` that no other job has or can guess.
@@ -33,9 +33,9 @@ class Segment {
   void remove_name();
   bool is_locked_by(int rank) const;
 
-  /// The room left in the file system; unknown when that has no limit.
+  /// The free space in the file system, or nothing if it has no size limit.
   std::optional<size_t> free_bytes() const;
-  /// Takes the pages now, so that a full /dev/shm is a `false` here and not a SIGBUS later.
+  /// Allocates the pages now, so that a full /dev/shm gives `false` here and not a SIGBUS later.
   bool reserve(size_t offset, size_t bytes) const;
   void release(size_t offset, size_t bytes) const;
   /// Null on failure.

@@ -5,10 +5,12 @@
 namespace shardwise::detail {
 namespace {
 
-/// Up to this many bytes, one meeting beats the smaller traffic of slicing.
+/// Up to this size, the one-shot all-reduce is faster: it reads more than the two-shot one, but
+/// needs one barrier instead of two.
 constexpr size_t kMaxOneShotBytes = 16 << 10;
 
-/// From this size on, a result will have left the caches before it is used.
+/// An all-gather output of this size is evicted from the caches before it is used, so it is written
+/// with non-temporal stores.
 constexpr size_t kMinStreamedBytes = 8 << 20;
 
 size_t longest(std::span<const Block> parts) {
@@ -17,8 +19,8 @@ size_t longest(std::span<const Block> parts) {
   return bytes;
 }
 
-/// Calls `round(offset)` for each `step` of `total` bytes, and once if there are none: an empty
-/// call meets too. The first round may still change `total`.
+/// Calls `round(offset)` for each `step` of `total` bytes, and once if `total` is 0, because an
+/// empty call must compare fingerprints too. The first round may change `total`.
 template <typename Round>
 void for_each_round(const size_t& total, size_t step, Round round) {
   size_t offset = 0;
@@ -34,7 +36,8 @@ size_t ShmAlgorithms::slot_bytes() const {
   return buffers_.capacity() / buffers_.size() / ShmBuffers::kAlignment * ShmBuffers::kAlignment;
 }
 
-// By distance, not by rank, so that the slot which a rank read is one that it will write.
+// Slots are indexed by the distance between the ranks, not by the destination, so that the slot
+// that a rank has read is one that it will later write, and is already in its cache.
 size_t ShmAlgorithms::slot(int from, int to) const {
   return (to - from + buffers_.size()) % buffers_.size();
 }
@@ -49,7 +52,7 @@ void ShmAlgorithms::combine(Kernel kernel, size_t pitch, size_t offset, const st
 }
 
 void ShmAlgorithms::all_reduce(Fingerprint fingerprint, Block in, std::byte* out, Kernel kernel) {
-  // Between two ranks, slicing moves no fewer bytes.
+  // With two ranks, the two-shot algorithm moves no fewer bytes.
   if (buffers_.size() == 2 || in.bytes() <= kMaxOneShotBytes) {
     all_reduce_one_shot(fingerprint, in, out, kernel);
   } else {
@@ -57,7 +60,8 @@ void ShmAlgorithms::all_reduce(Fingerprint fingerprint, Block in, std::byte* out
   }
 }
 
-// Every rank publishes a piece, and reduces all ranks' pieces straight into its output.
+// In each round, every rank publishes a chunk of its input, and reduces all ranks' chunks directly
+// into its output.
 void ShmAlgorithms::all_reduce_one_shot(Fingerprint fingerprint, Block in, std::byte* out,
                                         Kernel kernel) {
   const size_t step = buffers_.capacity();
@@ -68,8 +72,9 @@ void ShmAlgorithms::all_reduce_one_shot(Fingerprint fingerprint, Block in, std::
   });
 }
 
-// A piece is cut into one slice a rank. In one round each rank reduces its own slice, and in the
-// next it publishes the result, so a rank reads twice the piece however many ranks there are.
+// A reduce-scatter followed by an all-gather. Each chunk is split into one slice per rank. In one
+// round each rank reduces its own slice, and in the next it publishes the result. So a rank reads
+// about twice the chunk's size, however many ranks there are.
 void ShmAlgorithms::all_reduce_two_shot(Fingerprint fingerprint, Block in, std::byte* out,
                                         Kernel kernel) {
   const size_t size = buffers_.size();
@@ -142,7 +147,7 @@ void ShmAlgorithms::all_gather(Fingerprint fingerprint, Block in, std::span<cons
 void ShmAlgorithms::all_to_all(Fingerprint fingerprint, std::span<const Block> sent,
                                std::span<const Block> received) {
   const size_t step = slot_bytes();
-  size_t total = longest(sent);  // of any rank, after the first round
+  size_t total = longest(sent);  // becomes the maximum over all ranks in the first round
   for_each_round(total, step, [&](size_t offset) {
     for (int rank = 0; rank < buffers_.size(); ++rank) {
       writer_.write(sent[rank], offset, step,

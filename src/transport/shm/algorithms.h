@@ -9,9 +9,9 @@
 
 namespace shardwise::detail {
 
-/// Collectives on raw bytes, in as many rounds of `ShmBuffers` as the data needs. The first round
-/// carries the digest along with its data. Sums run in rank order, so all ranks get the same bits.
-/// `parts` holds one block for each rank.
+/// Shared-memory collectives on raw bytes, in as many rounds of `ShmBuffers` as the data needs. The
+/// fingerprint travels with the data, so comparing it needs no extra round. Reductions run in rank
+/// order, so all ranks get bitwise identical results. `parts` holds one block for each rank.
 class ShmAlgorithms {
  public:
   explicit ShmAlgorithms(ShmBuffers& buffers) : buffers_(buffers), sources_(buffers.size()) {}
@@ -30,13 +30,13 @@ class ShmAlgorithms {
  private:
   void all_reduce_one_shot(Fingerprint fingerprint, Block in, std::byte* out, Kernel kernel);
   void all_reduce_two_shot(Fingerprint fingerprint, Block in, std::byte* out, Kernel kernel);
-  /// Which of an outbox's equal parts is for the rank `to`.
+  /// A send buffer is split into one slot per rank. This is the index of `from`'s slot for `to`.
   size_t slot(int from, int to) const;
-  /// Reduces this rank's `own` with what every peer left for it, from `offset` on in a slot of
-  /// `pitch` bytes.
+  /// Reduces `own` with the slot that each peer filled for this rank. Slots are `pitch` bytes
+  /// apart, and reading starts `offset` bytes into each.
   void combine(Kernel kernel, size_t pitch, size_t offset, const std::byte* own, size_t bytes,
                std::byte* out);
-  /// An outbox's room for each destination.
+  /// The size of a slot: a send buffer's capacity per rank, rounded down to the alignment.
   size_t slot_bytes() const;
 
   ShmBuffers& buffers_;

@@ -8,8 +8,8 @@
 
 namespace shardwise::detail {
 
-/// Rows of equal length at equal distances, read as one run of bytes. A slice of a contiguous
-/// tensor along any dimension is one, so inner dimensions need no transposed copy.
+/// A strided 2-D view of bytes, addressed as if its rows were concatenated. A slice of a contiguous
+/// tensor along any dimension has this form, so inner dimensions need no transposed copy.
 struct Block {
   std::byte* data = nullptr;
   size_t rows = 0;
@@ -22,7 +22,7 @@ struct Block {
   bool is_flat() const { return rows <= 1 || row_bytes == stride; }
   /// Whether its rows are long enough to be streamed or reduced one by one.
   bool has_long_runs() const { return is_flat() || row_bytes >= 512; }
-  /// How many of the `limit` bytes from `offset` on exist.
+  /// The size of the range [offset, offset + limit), clamped to the end of the block.
   size_t available(size_t offset, size_t limit) const {
     return offset < bytes() ? std::min(limit, bytes() - offset) : 0;
   }
@@ -40,7 +40,8 @@ struct Block {
     });
   }
 
-  /// Calls `visit(run, bytes before it, length)` for each unbroken run of those bytes.
+  /// Calls `visit(pointer, bytes visited so far, length)` for each contiguous run in the range
+  /// [offset, offset + limit).
   template <typename Visit>
   void for_each_run(size_t offset, size_t limit, Visit visit) const {
     const size_t total = available(offset, limit);
@@ -56,8 +57,8 @@ struct Block {
   }
 
  private:
-  /// `memcpy` is slow to start, which matters for rows of a few KiB. The sum of a single source is
-  /// also a copy, in the widest registers, and starts at once.
+  /// `memcpy` has a start-up cost that matters for rows of a few KiB. The sum kernel with a single
+  /// source is also a copy, uses the widest vector registers, and has no such cost.
   void copy(std::byte* to, const std::byte* from, size_t bytes) const {
     if (is_flat() || !has_long_runs() || bytes % kKernelStepBytes != 0) {
       std::memcpy(to, from, bytes);

@@ -8,7 +8,7 @@
 namespace shardwise::detail {
 
 std::optional<Region> reserve_region(HostRegistry& registry, int size) {
-  // Pieces of 128 KiB for each peer stay in the second-level cache and make meetings rare.
+  // 128 KiB per peer fits in the L2 cache, and is large enough that barriers are infrequent.
   const size_t peers = std::bit_ceil(static_cast<size_t>(size));
   const size_t preferred = std::min<size_t>(peers * (128 << 10), 1 << 20);
   const size_t minimum = std::max<size_t>(peers * ShmBuffers::kAlignment, 4 << 10);

@@ -8,9 +8,10 @@ namespace {
 
 /// Smaller copies are too short to time.
 constexpr size_t kMinTimedBytes = 16 << 10;
-/// One copy in this many tries the way that is not in use. Odd, so that both buffers take turns.
+/// One copy in this many uses the slower method, to keep its timing current. The period is odd so
+/// that the trials alternate between the two buffer sets.
 constexpr uint32_t kTrialPeriod = 33;
-/// Streaming must win by this much, since it makes the reader go to memory too.
+/// Non-temporal stores must be this much faster, since they also make the reader miss the cache.
 constexpr double kStreamingMargin = 1.5;
 
 }  // namespace

@@ -7,19 +7,19 @@
 
 namespace shardwise::detail {
 
-/// Fills an outbox in whichever of two ways is quicker just now.
+/// Copies into a send buffer with plain or non-temporal stores, whichever is currently faster.
 ///
-/// A plain store must first take its cache line back from the peer that read it last. That is cheap
-/// between cores that share a cache, but between chiplets or sockets it costs several times a store
-/// straight to memory. A virtual machine's cores move between the two cases unannounced, so the
-/// writer times itself. Readers need not know which way was taken.
+/// A plain store must first take ownership of its cache line from the peer that last read it. That
+/// is cheap between cores that share a cache, but between chiplets or sockets it costs several
+/// times as much as a non-temporal store to memory. A hypervisor can move virtual cores between the
+/// two cases at any time, so the writer times its copies. Readers work the same either way.
 class SendBufferWriter {
  public:
   /// As `block.read(offset, limit, send_buffer)`. `send_buffer` is aligned to 64 bytes.
   void write(const Block& block, size_t offset, size_t limit, std::byte* send_buffer);
 
  private:
-  /// Seconds a byte in the last two copies. The lesser counts, since one may have been interrupted.
+  /// Seconds per byte of the last two copies. The minimum is used, in case one was interrupted.
   using Costs = std::array<double, 2>;
   Costs plain_ = {};
   Costs streaming_ = {};

@@ -11,8 +11,8 @@
 namespace shardwise::detail {
 namespace {
 
-// A wait spins for a few microseconds, then offers its core to others, then sleeps. The middle
-// stage is nearly as quick as spinning on a free core, and lets a peer run on a shared one.
+// A wait spins for a few microseconds, then calls `sched_yield` in a loop, then sleeps on a futex.
+// Yielding is nearly as fast as spinning on a free core, and lets a peer run on a shared one.
 constexpr int kSpins = 128;
 constexpr std::chrono::microseconds kYieldTime{500};
 
@@ -37,7 +37,8 @@ void wake_all(std::atomic<uint32_t>& word) {
 
 }  // namespace
 
-/// A rank's flags. 128 bytes apart, since processors fetch cache lines in pairs.
+/// One rank's synchronization state, aligned to 128 bytes to avoid false sharing, since processors
+/// fetch cache lines in pairs.
 struct ShmBuffers::RankFlags {
   struct RoundHeader {
     Fingerprint fingerprint;
@@ -47,7 +48,7 @@ struct ShmBuffers::RankFlags {
   std::array<RoundHeader, 2> headers;
   alignas(128) std::atomic<uint32_t> sleepers;  // peers asleep on `round`
   std::atomic<uint32_t> left;
-  std::atomic<uint32_t> departures;  // of all ranks, counted on the first desk
+  std::atomic<uint32_t> departures;  // how many ranks have left; only rank 0's is used
 };
 
 size_t ShmBuffers::bytes_for(int size, size_t capacity) {
@@ -75,7 +76,8 @@ uint64_t ShmBuffers::exchange(Fingerprint fingerprint, uint64_t extent) {
   RankFlags& mine = flags(rank_);
   ++round_;
   mine.headers[round_ % 2] = {fingerprint, extent};
-  // Sequentially consistent, as is a sleeper's count and last look: one side sees the other.
+  // This store and the load after it are sequentially consistent, as are a sleeper's increment of
+  // `sleepers` and its reload of `round`. One side sees the other, so no wake-up is lost.
   mine.round.store(round_);
   if (mine.sleepers.load() > 0) wake_all(mine.round);
 
@@ -114,7 +116,7 @@ void ShmBuffers::sleep_until_all_arrive() const {
     int awaited = -1;
     int departed = -1;
     for (int peer = size() - 1; peer >= 0; --peer) {
-      const bool left = flags(peer).left.load() != 0;  // first: it may arrive, then leave
+      const bool left = flags(peer).left.load() != 0;  // read first: it may arrive, then leave
       if (has_arrived(peer)) continue;
       absent.insert(absent.begin(), ranks_[peer]);
       awaited = peer;

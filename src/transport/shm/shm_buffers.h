@@ -10,26 +10,27 @@
 
 namespace shardwise::detail {
 
-/// The shared-memory protocol. Ranks go through rounds in step. In a round each fills its outbox,
-/// calls `exchange`, and may then read every rank's inbox until its next `exchange`.
+/// One group's shared-memory buffers, and the barrier that orders access to them. Ranks advance
+/// through rounds in lockstep. In a round, each rank fills `send_buffer()` and calls `exchange`. It
+/// may then read rank r's data from `receive_buffer(r)` until its next `exchange`.
 ///
-/// There are two sets of buffers, used in turn, which saves a closing barrier: by the time a rank
-/// writes to a set again it has finished the round between, which each peer entered only after it
-/// was done reading. So a peer is never more than one round ahead or behind. Within a set, each
-/// rank moves on by one buffer each time. It thus writes where it last read, to cache lines that it
-/// has.
+/// Even and odd rounds use separate sets of buffers, which saves a second barrier per round. A rank
+/// writes to a set again only after it completes the round in between, and each peer entered that
+/// round only after it had finished reading the set. So no peer is ever more than one round ahead
+/// or behind. Each time a set is reused, every rank moves on to its next buffer. A rank thus writes
+/// to a buffer that it has just read, whose lines are already in its cache.
 ///
-/// A rank's round counter is stored with release and loaded with acquire order (or stronger).
-/// Nothing else orders the buffers, so the protocol holds on weakly ordered processors too.
+/// A rank's round counter is stored with release and loaded with acquire order (or stronger). The
+/// buffers rely on no other ordering, so the protocol holds on weakly ordered processors too.
 class ShmBuffers {
  public:
   static constexpr size_t kAlignment = 64;
 
-  /// The zeroed memory that `size` ranks need for buffers of `capacity` bytes.
+  /// The bytes of zeroed memory that `size` ranks need for buffers of `capacity` bytes.
   static size_t bytes_for(int size, size_t capacity);
 
   /// `ranks` are the members' world ranks and `rank` is an index into them. `capacity` is a
-  /// multiple of `kAlignment`, and has room for that many bytes for each member.
+  /// multiple of `kAlignment`, and at least `kAlignment` times the number of members.
   ShmBuffers(std::byte* memory, size_t capacity, int rank, std::vector<int> ranks,
              const FailureDetector& detector);
 
@@ -40,8 +41,9 @@ class ShmBuffers {
   std::byte* send_buffer() const { return buffer(rank_, round_ + 1); }
   const std::byte* receive_buffer(int rank) const { return buffer(rank, round_); }
 
-  /// Publishes the outbox and waits for every rank's. Returns the largest `extent` of any rank.
-  /// Throws `CallMismatch` if the digests differ, and `PeerFailure` if a rank will not come.
+  /// Publishes the send buffer and waits until every rank has published its own. Returns the
+  /// largest `extent` of any rank. Throws `CallMismatch` if the fingerprints differ, and
+  /// `PeerFailure` if a rank fails, exits or times out.
   uint64_t exchange(Fingerprint fingerprint, uint64_t extent = 0);
 
   /// How long this rank has waited for others, not counting spins of a few microseconds.

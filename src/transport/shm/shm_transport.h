@@ -8,7 +8,7 @@
 
 namespace shardwise::detail {
 
-/// The transport for CPU tensors among members that all share the job's board.
+/// The shared-memory transport, for CPU tensors. All members must be in the same `HostRegistry`.
 std::unique_ptr<Transport> make_shm_transport(const Members& members, Region region);
 
 }  // namespace shardwise::detail
