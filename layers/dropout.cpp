@@ -13,7 +13,7 @@
 namespace shardwise {
 namespace {
 
-uint64_t draw_key() {
+uint64_t draw_seed() {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const std::lock_guard lock(generator.mutex());
   return generator.get<at::CPUGeneratorImpl>()->random64();
@@ -33,7 +33,7 @@ at::Tensor indices_along(const at::Tensor& x, int64_t dim, const Placement& plac
   return at::arange(x.size(dim), options);
 }
 
-at::Tensor mask_for(const at::Tensor& x, const Placement& placement, uint64_t key, double p) {
+at::Tensor mask_for(const at::Tensor& x, const Placement& placement, uint64_t seed, double p) {
   at::Tensor keep = at::empty(x.sizes(), x.options().dtype(at::kBool));
   if (x.numel() == 0) return keep;
   const auto whole = detail::whole_shape(x.sizes(), placement);
@@ -42,18 +42,18 @@ at::Tensor mask_for(const at::Tensor& x, const Placement& placement, uint64_t ke
     starts = (starts.unsqueeze(1) + indices_along(x, dim, placement)).flatten() * whole[dim + 1];
   }
   const at::Tensor offsets = x.dim() > 0 ? indices_along(x, x.dim() - 1, placement) : starts;
-  const detail::MaskRequest request{key,
-                                    static_cast<uint64_t>(std::ldexp(p, 32)),
-                                    starts.data_ptr<int64_t>(),
-                                    offsets.data_ptr<int64_t>(),
-                                    starts.numel(),
-                                    offsets.numel(),
-                                    keep.data_ptr<bool>()};
+  const detail::MaskParams params{seed,
+                                  static_cast<uint64_t>(std::ldexp(p, 32)),
+                                  starts.data_ptr<int64_t>(),
+                                  offsets.data_ptr<int64_t>(),
+                                  starts.numel(),
+                                  offsets.numel(),
+                                  keep.data_ptr<bool>()};
   if (x.is_cpu()) {
-    detail::fill_mask(request, 0, x.numel());
+    detail::fill_mask(params, 0, x.numel());
   } else {
     const c10::DeviceGuard device(x.device());
-    detail::fill_mask_on_gpu(request);
+    detail::fill_mask_on_gpu(params);
   }
   return keep;
 }
@@ -74,7 +74,7 @@ at::Tensor DropoutImpl::forward(const at::Tensor& x, const Placement& placement)
   if (!is_training() || p_ == 0) return x;
   const detail::TraceSpan span("Dropout", (checked.empty() ? Group() : checked.back().group).name(),
                                detail::value_bytes(x));
-  const at::Tensor kept = x * mask_for(x, checked, draw_key(), p_);
+  const at::Tensor kept = x * mask_for(x, checked, draw_seed(), p_);
   return p_ == 1 ? kept : kept * (1 / (1 - p_));
 }
 

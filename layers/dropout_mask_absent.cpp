@@ -5,7 +5,7 @@
 
 namespace shardwise::detail {
 
-void fill_mask_on_gpu(const MaskRequest&) {
+void fill_mask_on_gpu(const MaskParams&) {
   throw Error("Dropout: this build of Shardwise takes only CPU tensors");
 }
 

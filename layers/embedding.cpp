@@ -106,7 +106,7 @@ void EmbeddingImpl::check_ids(const at::Tensor& ids) {
     sharded_.require_filled(weight);
     detail::check_indices(ids, options.num_embeddings(), "id");
   } catch (const detail::InvalidArgument& invalid) {
-    group().communicator().refuse("forward", invalid.what());
+    group().communicator().fail_call("forward", invalid.what());
   }
 }
 
@@ -127,19 +127,19 @@ at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
   if (group().size() == 1) return look_up(ids);
 
   const at::Tensor local = ids - partition().offset(group().rank());
-  const at::Tensor foreign = local.lt(0).logical_or_(local.ge(weight.size(0)));
+  const at::Tensor is_remote = local.lt(0).logical_or_(local.ge(weight.size(0)));
   at::Tensor partial;
   if (options.max_norm() || options.scale_grad_by_freq() || options.sparse() ||
       weight.size(0) == 0) {
     // These notice which rows are looked up, so only real ids may be. A GPU's host waits here.
-    const at::Tensor places = foreign.logical_not().flatten().nonzero().flatten();
+    const at::Tensor positions = is_remote.logical_not().flatten().nonzero().flatten();
     auto shape = ids.sizes().vec();
     shape.push_back(options.embedding_dim());
     partial = at::zeros({ids.numel(), options.embedding_dim()}, weight.options())
-                  .index_copy_(0, places, look_up(local.flatten().index_select(0, places)))
+                  .index_copy_(0, positions, look_up(local.flatten().index_select(0, positions)))
                   .view(shape);
   } else {
-    partial = look_up(local.masked_fill(foreign, 0)).masked_fill_(foreign.unsqueeze(-1), 0);
+    partial = look_up(local.masked_fill(is_remote, 0)).masked_fill_(is_remote.unsqueeze(-1), 0);
   }
   return sequence_dim_ ? reduce_scatter_with_grad(partial, *sequence_dim_, group())
                        : reduce_from(partial, group());

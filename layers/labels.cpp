@@ -16,10 +16,10 @@ Label::Label(std::string kind, const Group& group)
                               : concat(kind_, " #", group.communicator().next_number(kind_))) {}
 
 void Label::set_path(const std::string& path) {
-  if (named_ == this && path == path_) return;
+  if (path_owner_ == this && path == path_) return;
   text_ = distinct_name(concat(kind_, " `", path, "`"), group_);
   path_ = path;
-  named_ = this;
+  path_owner_ = this;
 }
 
 }  // namespace shardwise::detail

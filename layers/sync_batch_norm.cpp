@@ -42,7 +42,7 @@ void SyncBatchNormImpl::pretty_print(std::ostream& stream) const {
 
 void SyncBatchNormImpl::_check_input_dim(const at::Tensor& input) {
   if (input.defined() && input.dim() >= 2 && input.size(1) == options.num_features()) return;
-  group_.communicator().refuse(
+  group_.communicator().fail_call(
       "forward",
       detail::concat("the input must have the shape [N, ", options.num_features(), ", ...], not ",
                      input.defined() ? input.sizes() : at::IntArrayRef()));
@@ -75,7 +75,7 @@ at::Tensor SyncBatchNormImpl::normalize_across_ranks(const at::Tensor& input) {
                                        Partition::even(group_.size(), group_.size()));
   const auto total = counts.sum().item<double>();
   if (total < 2) {
-    throw Error(group_.communicator().locate("forward", detail::CallScope::current()) +
+    throw Error(group_.communicator().error_prefix("forward", detail::CallScope::current()) +
                 ": batch statistics need more than one value for each channel; use a larger batch");
   }
 

@@ -9,7 +9,7 @@ namespace {
 
 using Callbacks = std::vector<std::function<void()>>;
 
-/// Where callbacks wait while this thread is in `backward_within`.
+/// Where callbacks wait while this thread is in `nested_backward`.
 thread_local Callbacks* deferred_callbacks = nullptr;
 
 }  // namespace
@@ -19,11 +19,11 @@ void at_end_of_backward(std::function<void()> callback) {
   torch::autograd::Engine::get_default_engine().queue_callback(std::move(callback));
 }
 
-void backward_within(const std::vector<at::Tensor>& outputs,
+void nested_backward(const std::vector<at::Tensor>& outputs,
                      const std::vector<at::Tensor>& gradients) {
   Callbacks callbacks;
   {
-    const auto back = c10::make_scope_exit(
+    const auto restore = c10::make_scope_exit(
         [outer = std::exchange(deferred_callbacks, &callbacks)] { deferred_callbacks = outer; });
     torch::autograd::backward(outputs, gradients);
   }

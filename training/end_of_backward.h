@@ -11,7 +11,7 @@ namespace shardwise::detail {
 void at_end_of_backward(std::function<void()> callback);
 
 /// A backward pass inside the user's, as a recomputation makes. Its end does not count as that end.
-void backward_within(const std::vector<at::Tensor>& outputs,
+void nested_backward(const std::vector<at::Tensor>& outputs,
                      const std::vector<at::Tensor>& gradients);
 
 }  // namespace shardwise::detail

@@ -38,7 +38,7 @@ struct AutocastState {
 };
 
 /// The default generators of the CPU and of the inputs' devices.
-RngState random_state_for(const variable_list& inputs) {
+RngState rng_state_for(const variable_list& inputs) {
   std::vector<c10::Device> devices;
   for (const at::Tensor& input : inputs) devices.push_back(input.device());
   return RngState(devices);
@@ -46,26 +46,26 @@ RngState random_state_for(const variable_list& inputs) {
 
 struct Replay : torch::CustomClassHolder {
   Replay(TensorFunction function, const variable_list& inputs)
-      : function(std::move(function)), random(random_state_for(inputs)) {
+      : function(std::move(function)), rng_state(rng_state_for(inputs)) {
     // A cached cast of a weight would belong to the wrong graph, or to none.
     autocast.cached = false;
   }
 
   variable_list run(const variable_list& inputs) const {
-    const auto back = c10::make_scope_exit([now = AutocastState::current()] { now.restore(); });
+    const auto restore = c10::make_scope_exit([now = AutocastState::current()] { now.restore(); });
     autocast.restore();
     return function(inputs);
   }
 
   variable_list run_again(const variable_list& inputs) {
-    const auto back = c10::make_scope_exit([now = random_state_for(inputs)] { now.restore(); });
-    random.restore();
+    const auto restore = c10::make_scope_exit([now = rng_state_for(inputs)] { now.restore(); });
+    rng_state.restore();
     const at::AutoGradMode with_grad(true);
     return run(inputs);
   }
 
   TensorFunction function;
-  RngState random;
+  RngState rng_state;
   AutocastState autocast = AutocastState::current();
 };
 
@@ -112,7 +112,7 @@ struct Recompute : torch::autograd::Function<Recompute> {
       outputs.push_back(again[i]);
       gradients.push_back(upstream.at(i));
     }
-    if (!outputs.empty()) backward_within(outputs, gradients);
+    if (!outputs.empty()) nested_backward(outputs, gradients);
     variable_list results(inputs.size() + 2);
     for (size_t i = 0; i < inputs.size(); ++i) results[i] = inputs[i].grad();
     return results;

@@ -142,7 +142,7 @@ void LinearBase::check_input(const Tensor& input) {
                     "sequence_dim ", *spec_.sequence_dim, " is the feature dimension of the shape ",
                     input.sizes(), "; give an earlier one");
   } catch (const detail::InvalidArgument& invalid) {
-    group().communicator().refuse("forward", invalid.what());
+    group().communicator().fail_call("forward", invalid.what());
   }
 }
 
@@ -167,7 +167,7 @@ Tensor LinearBase::cross_entropy(const Tensor& input, const Tensor& target,
     detail::check_target(whole.sizes().slice(0, whole.dim() - 1), target, spec_.out_features,
                          options);
   } catch (const detail::InvalidArgument& invalid) {
-    group().communicator().refuse("check", invalid.what());
+    group().communicator().fail_call("check", invalid.what());
   }
   return detail::linear_loss(whole, weight, bias, target, partition(), group(), options);
 }

@@ -22,11 +22,11 @@ using torch::autograd::variable_list;
 
 /// A piece has about this many logits, but not fewer rows than a product needs to be quick.
 constexpr int64_t kChunkLogits = 1 << 22;
-constexpr int64_t kLeastChunkRows = 256;
+constexpr int64_t kMinChunkRows = 256;
 
-struct HeadLoss : torch::CustomClassHolder {
-  HeadLoss(Tensor target, Partition classes, const Group& group, LossOptions options,
-           std::array<bool, 3> needed)
+struct ChunkedCrossEntropy : torch::CustomClassHolder {
+  ChunkedCrossEntropy(Tensor target, Partition classes, const Group& group, LossOptions options,
+                      std::array<bool, 3> needed)
       : target(std::move(target)),
         classes(std::move(classes)),
         group(group),
@@ -39,8 +39,8 @@ struct HeadLoss : torch::CustomClassHolder {
     const auto wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
     const int64_t rows = x.size(0);
     const int64_t widest = *std::max_element(classes.sizes().begin(), classes.sizes().end());
-    const int64_t most = std::max(kLeastChunkRows, kChunkLogits / widest);
-    const int64_t chunks = std::max<int64_t>(1, (rows + most - 1) / most);
+    const int64_t max_rows = std::max(kMinChunkRows, kChunkLogits / widest);
+    const int64_t chunks = std::max<int64_t>(1, (rows + max_rows - 1) / max_rows);
     const Tensor losses = at::empty({rows}, wide);
     if (upstream.defined()) {
       gradients = {needed[0] ? at::empty_like(x) : Tensor(),
@@ -61,7 +61,7 @@ struct HeadLoss : torch::CustomClassHolder {
       part(losses).copy_(found.losses);
       if (!upstream.defined()) continue;
 
-      into_gradient(logits, found, part(upstream), classes, group.rank(), options);
+      exponentials_to_gradient_(logits, found, part(upstream), classes, group.rank(), options);
       if (logits.dtype() != x.dtype()) products.copy_(logits);
       if (needed[0]) input_grad_matmul_out(part(gradients[0]), products, weight);
       if (needed[1])
@@ -104,37 +104,38 @@ struct HeadLoss : torch::CustomClassHolder {
 struct LinearLoss : torch::autograd::Function<LinearLoss> {
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x,
                         const Tensor& weight, const std::optional<Tensor>& given_bias,
-                        const c10::intrusive_ptr<HeadLoss>& head) {
+                        const c10::intrusive_ptr<ChunkedCrossEntropy>& chunked) {
     const Tensor bias = given_bias.value_or(Tensor());
-    context->save_for_backward({x, weight, bias, head->target});
-    context->saved_data["head"] = c10::IValue::make_capsule(head);
+    context->save_for_backward({x, weight, bias, chunked->target});
+    context->saved_data["chunked"] = c10::IValue::make_capsule(chunked);
     // Float16 needs the loss's scale, which only backward knows, or small gradients would vanish.
-    const bool at_once = !keeps_rows(head->options) && x.scalar_type() != at::kHalf &&
-                         head->needed != std::array{false, false, false};
+    const bool gradients_in_forward = !reduction_is_none(chunked->options) &&
+                                      x.scalar_type() != at::kHalf &&
+                                      chunked->needed != std::array{false, false, false};
     const auto wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
-    const Tensor losses =
-        head->run(x, weight, bias, at_once ? at::ones({x.size(0)}, wide) : Tensor());
-    return keeps_rows(head->options) ? losses : losses.sum();
+    const Tensor losses = chunked->run(
+        x, weight, bias, gradients_in_forward ? at::ones({x.size(0)}, wide) : Tensor());
+    return reduction_is_none(chunked->options) ? losses : losses.sum();
   }
 
   static variable_list backward(torch::autograd::AutogradContext* context,
                                 const variable_list& upstream) {
-    const auto head =
-        c10::static_intrusive_pointer_cast<HeadLoss>(context->saved_data["head"].toCapsule());
-    const CallScope forward(head->caller);
+    const auto chunked = c10::static_intrusive_pointer_cast<ChunkedCrossEntropy>(
+        context->saved_data["chunked"].toCapsule());
+    const CallScope forward(chunked->caller);
     const CallScope backward("backward");
     const variable_list saved = context->get_saved_variables();
-    const Tensor each_row = upstream[0].expand(head->target.sizes());
-    variable_list results = std::exchange(head->gradients, {});
+    const Tensor each_row = upstream[0].expand(chunked->target.sizes());
+    variable_list results = std::exchange(chunked->gradients, {});
     if (c10::GradMode::is_enabled()) {
-      results = head->differentiate(saved, each_row);
+      results = chunked->differentiate(saved, each_row);
     } else if (results.empty()) {
-      head->run(saved[0], saved[1], saved[2], each_row);
-      results = std::exchange(head->gradients, {});
+      chunked->run(saved[0], saved[1], saved[2], each_row);
+      results = std::exchange(chunked->gradients, {});
     } else {
       // A mean over no targets has an infinite upstream gradient, and gradients of zero.
       const Tensor scale =
-          upstream[0].masked_fill(head->target.eq(head->options.ignore_index()).all(), 0);
+          upstream[0].masked_fill(chunked->target.eq(chunked->options.ignore_index()).all(), 0);
       for (const Tensor& gradient : results) {
         if (gradient.defined()) gradient.mul_(scale);
       }
@@ -152,14 +153,14 @@ Tensor linear_loss(const Tensor& input, const Tensor& weight, const Tensor& bias
   const auto needs = [](const Tensor& x) {
     return c10::GradMode::is_enabled() && x.defined() && x.requires_grad();
   };
-  const auto head =
-      c10::make_intrusive<HeadLoss>(target.reshape({-1}), classes, group, options,
-                                    std::array{needs(input), needs(weight), needs(bias)});
+  const auto chunked = c10::make_intrusive<ChunkedCrossEntropy>(
+      target.reshape({-1}), classes, group, options,
+      std::array{needs(input), needs(weight), needs(bias)});
   const Tensor loss =
       LinearLoss::apply(autocast(input.reshape({target.numel(), input.size(-1)})), autocast(weight),
-                        bias.defined() ? std::optional(autocast(bias)) : std::nullopt, head);
-  if (keeps_rows(options)) return loss.view(target.sizes());
-  return takes_mean(options) ? loss / total_weight(target, loss, options) : loss;
+                        bias.defined() ? std::optional(autocast(bias)) : std::nullopt, chunked);
+  if (reduction_is_none(options)) return loss.view(target.sizes());
+  return reduction_is_mean(options) ? loss / total_weight(target, loss, options) : loss;
 }
 
 }  // namespace shardwise::detail

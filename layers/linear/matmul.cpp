@@ -15,14 +15,14 @@ using at::Tensor;
 // a time. That reads a few long streams instead.
 constexpr int64_t kBands = 4;
 /// Shorter rows are not worth a call each, and a smaller weight is probably in the cache.
-constexpr int64_t kLeastWidth = 256;
-constexpr int64_t kLeastValues = 1 << 17;
+constexpr int64_t kMinBandedWidth = 256;
+constexpr int64_t kMinBandedValues = 1 << 17;
 
 bool suits_bands(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const auto dtype = x.scalar_type();
   const auto matches = [&](const Tensor& t) { return t.is_cpu() && t.scalar_type() == dtype; };
-  return x.numel() == weight.size(1) && x.numel() >= kLeastWidth &&
-         weight.numel() >= kLeastValues && weight.size(0) >= kBands && weight.is_contiguous() &&
+  return x.numel() == weight.size(1) && x.numel() >= kMinBandedWidth &&
+         weight.numel() >= kMinBandedValues && weight.size(0) >= kBands && weight.is_contiguous() &&
          (dtype == at::kFloat || dtype == at::kDouble) && matches(x) && matches(weight) &&
          (!bias.defined() || matches(bias)) && at::hasMKL() &&
          !at::autocast::is_autocast_enabled(at::kCPU);

@@ -90,7 +90,7 @@ std::vector<ModelTensor> model_parameters(ModuleRef model) {
   return tensors;
 }
 
-void refuse_id_dependent_options(const torch::nn::Module& model, const Group& group) {
+void reject_id_dependent_options(const torch::nn::Module& model, const Group& group) {
   if (group.size() == 1) return;
   for_each_module(model, [&](const std::string&, const torch::nn::Module& module) {
     const auto* table = dynamic_cast<const EmbeddingImpl*>(&module);

@@ -28,7 +28,7 @@ std::vector<ModelTensor> model_parameters(ModuleRef model);
 
 /// Throws `ConfigError` if an `Embedding` in `model` has an option that goes by the ids which it
 /// sees, since the replicas across `group` see different ones.
-void refuse_id_dependent_options(const torch::nn::Module& model, const Group& group);
+void reject_id_dependent_options(const torch::nn::Module& model, const Group& group);
 
 /// Throws `MismatchError` on all of `group` unless its ranks hold tensors of the same names, whole
 /// shapes and dtypes.

@@ -20,7 +20,7 @@ using detail::concat;
 using Module = torch::nn::Module;
 
 /// One layer's checked share of the plan.
-struct Change {
+struct LayerPlan {
   std::string path;
   Module* module;
   const PlanEntry* entry;
@@ -30,7 +30,7 @@ struct Change {
   std::string parent() const { return path.substr(0, path.rfind('.') + 1); }
 };
 
-std::string why_not(const Module& module) {
+std::string why_unsplittable(const Module& module) {
   const bool linear = dynamic_cast<const torch::nn::LinearImpl*>(&module) != nullptr;
   if (!linear && dynamic_cast<const torch::nn::EmbeddingImpl*>(&module) == nullptr) {
     return "it is a " + module.name() + "; a plan splits only sw::Linear and sw::Embedding";
@@ -40,19 +40,19 @@ std::string why_not(const Module& module) {
 }
 
 template <typename Options>
-Change linear_change(Change change, LinearImpl& linear, const Options& options,
-                     const Group& group) {
-  change.weight = detail::LinearSpec(options, group).sharded.split();
-  change.apply = [&linear, options, group] { linear.split(options, group); };
-  return change;
+LayerPlan plan_linear(LayerPlan layer, LinearImpl& linear, const Options& options,
+                      const Group& group) {
+  layer.weight = detail::LinearSpec(options, group).sharded.split();
+  layer.apply = [&linear, options, group] { linear.split(options, group); };
+  return layer;
 }
 
 /// Throws `ConfigError` if `entry` does not suit the module.
-Change prepare(const std::string& path, Module& module, const PlanEntry& entry,
-               const Group& group) {
+LayerPlan plan_layer(const std::string& path, Module& module, const PlanEntry& entry,
+                     const Group& group) {
   auto* table = dynamic_cast<EmbeddingImpl*>(&module);
   auto* linear = dynamic_cast<LinearImpl*>(&module);
-  if (table == nullptr && linear == nullptr) throw ConfigError(why_not(module));
+  if (table == nullptr && linear == nullptr) throw ConfigError(why_unsplittable(module));
   if ((table != nullptr ? table->group() : linear->group()).size() > 1) {
     throw ConfigError("it is already split");
   }
@@ -63,11 +63,11 @@ Change prepare(const std::string& path, Module& module, const PlanEntry& entry,
   if (entry.bias.value_or(has_bias) != has_bias)
     throw ConfigError("a plan cannot add or drop a bias; leave `bias` out, or build the layer so");
   detail::check_not_summed_over(table != nullptr ? table->weight : linear->weight, group);
-  Change change{path, &module, &entry, {0, Partition::even(0, 1), group}, {}};
+  LayerPlan layer{path, &module, &entry, {0, Partition::even(0, 1), group}, {}};
   if (table != nullptr) {
-    change.weight.partition = Partition::even(table->options.num_embeddings(), group.size());
-    change.apply = [table, group, &entry] { table->split(group, entry.sequence_dim); };
-    return change;
+    layer.weight.partition = Partition::even(table->options.num_embeddings(), group.size());
+    layer.apply = [table, group, &entry] { table->split(group, entry.sequence_dim); };
+    return layer;
   }
   const auto common = [&](auto options) {
     return options.bias(linear->bias.defined())
@@ -78,20 +78,20 @@ Change prepare(const std::string& path, Module& module, const PlanEntry& entry,
   const int64_t out = linear->options.out_features();
   if (entry.style == "row") {
     auto options = common(RowParallelLinearOptions(in, out));
-    return linear_change(change, *linear,
-                         options.input_is_parallel(entry.input_is_parallel.value_or(true)), group);
+    return plan_linear(layer, *linear,
+                       options.input_is_parallel(entry.input_is_parallel.value_or(true)), group);
   }
   auto options = common(ColumnParallelLinearOptions(in, out));
   options.segments(entry.segments).gather_output(entry.gather_output.value_or(false));
-  return linear_change(change, *linear, options, group);
+  return plan_linear(layer, *linear, options, group);
 }
 
 /// Every name of a weight must end up with the same split.
-void check_ties(ModuleRef model, const std::vector<Change>& changes,
+void check_ties(ModuleRef model, const std::vector<LayerPlan>& layers,
                 std::vector<std::string>& problems) {
   std::map<std::string, std::string> planned;
-  for (const Change& change : changes)
-    planned[change.path + ".weight"] = detail::describe({change.weight});
+  for (const LayerPlan& layer : layers)
+    planned[layer.path + ".weight"] = detail::describe({layer.weight});
   const auto planned_split = [&](const std::string& name) {
     return planned.contains(name) ? planned[name] : "left whole";
   };
@@ -106,16 +106,16 @@ void check_ties(ModuleRef model, const std::vector<Change>& changes,
 }
 
 /// A fused weight that is split as one block passes every shape check, and gives noise.
-void warn_of_fused_columns(const std::vector<Change>& changes) {
+void warn_of_fused_columns(const std::vector<LayerPlan>& layers) {
   const PlanEntry* warned = nullptr;
-  for (const Change& column : changes) {
+  for (const LayerPlan& column : layers) {
     const PlanEntry& entry = *column.entry;
     if (entry.style != "column" || !entry.segments.empty() || entry.gather_output.value_or(false))
       continue;
     const int64_t width = column.weight.partition.total();
-    const Change* suspect = nullptr;
+    const LayerPlan* suspect = nullptr;
     bool paired = false;
-    for (const Change& row : changes) {
+    for (const LayerPlan& row : layers) {
       if (row.entry->style != "row" || row.parent() != column.parent()) continue;
       paired |= row.weight.partition.total() == width;
       if (width % row.weight.partition.total() == 0) suspect = &row;
@@ -139,7 +139,7 @@ void parallelize(ModuleRef model, const Plan& plan, const ProcessGroupManager& g
     modules.emplace_back(path, &module);
   });
 
-  std::vector<Change> changes;  // one for each path; a module may have several
+  std::vector<LayerPlan> layers;  // one for each path; a module may have several
   std::map<const Module*, const PlanEntry*> entry_of;
   std::vector<std::string> problems;
   for (const PlanEntry& entry : plan) {
@@ -150,7 +150,7 @@ void parallelize(ModuleRef model, const Plan& plan, const ProcessGroupManager& g
       try {
         const PlanEntry* first = entry_of.emplace(module, &entry).first->second;
         if (first != &entry) throw ConfigError("`" + first->pattern + "` matches it too; keep one");
-        changes.push_back(prepare(path, *module, entry, groups.group(entry.group)));
+        layers.push_back(plan_layer(path, *module, entry, groups.group(entry.group)));
       } catch (const ConfigError& error) {
         problems.push_back(
             concat("`", entry.pattern, "` matches `", path, "`, but ", error.what()));
@@ -162,15 +162,15 @@ void parallelize(ModuleRef model, const Plan& plan, const ProcessGroupManager& g
                          "` matches no module; sw::summary lists the names, and * is one element");
     }
   }
-  if (problems.empty()) check_ties(model, changes, problems);
+  if (problems.empty()) check_ties(model, layers, problems);
   if (!problems.empty()) {
     throw ConfigError("parallelize: the plan does not fit the model.\n  " +
                       detail::join(problems, "\n  "));
   }
 
-  warn_of_fused_columns(changes);
-  for (const Change& change : changes) {
-    if (entry_of.erase(change.module) > 0) change.apply();
+  warn_of_fused_columns(layers);
+  for (const LayerPlan& layer : layers) {
+    if (entry_of.erase(layer.module) > 0) layer.apply();
   }
 }
 

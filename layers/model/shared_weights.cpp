@@ -63,7 +63,7 @@ void share_weights(const nn::Module& module, const Group& group) {
                                "'; wrap only the modules that are whole on that group"));
     }
   }
-  refuse_id_dependent_options(module, group);
+  reject_id_dependent_options(module, group);
   for_each_module(module,
                   [](const std::string&, const nn::Module& one) { warn_if_positions_mix(one); });
   for (const ModelTensor& entry : parameters) {

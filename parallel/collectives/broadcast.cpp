@@ -62,7 +62,7 @@ Tensor scatter(CallContext& call, const Tensor& x, int64_t dim, int root,
   const Tensor in = is_root ? dense(x) : at::empty(with_length(shape, dim, 0), options);
   const int64_t length = parts.size(call.rank());
   const auto sent = is_root ? parts.sizes() : std::vector<int64_t>(call.size());
-  const auto received = all_at(root, length, call.size());
+  const auto received = root_only_lengths(root, length, call.size());
   const Tensor out = new_like(in, with_length(shape, dim, length));
   call.transport_for(in).all_to_all(call.fingerprint(), in, {dim, sent}, out, {dim, received});
   return in_format(out, metadata.format);

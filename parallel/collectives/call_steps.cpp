@@ -66,7 +66,7 @@ Tensor write_back(const Tensor& x, const Tensor& result) {
   return x;
 }
 
-std::vector<int64_t> all_at(int root, int64_t length, int ranks) {
+std::vector<int64_t> root_only_lengths(int root, int64_t length, int ranks) {
   std::vector<int64_t> lengths(ranks);
   lengths[root] = length;
   return lengths;

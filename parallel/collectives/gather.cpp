@@ -32,7 +32,7 @@ Tensor gather(CallContext& call, const Tensor& x, int64_t dim, int root,
   const Partition parts = partition_to_join(call, partition, x.size(dim));
   describe_partition(call, parts);
   const bool is_root = call.rank() == root;
-  const auto sent = all_at(root, x.size(dim), call.size());
+  const auto sent = root_only_lengths(root, x.size(dim), call.size());
   const auto received = is_root ? parts.sizes() : std::vector<int64_t>(call.size());
   const Tensor out = new_like(x, with_length(x.sizes(), dim, is_root ? parts.total() : 0));
   call.transport_for(x).all_to_all(call.fingerprint(), dense(x), {dim, sent}, out, {dim, received});

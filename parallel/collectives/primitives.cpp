@@ -17,13 +17,13 @@ using at::Tensor;
 
 enum class Kind { Copy, Reduce, Split, Gather, AllGather, ReduceScatter, AllReduce, AllToAll };
 
-struct Rule {
+struct PrimitiveInfo {
   std::string_view name;
   Kind backward;
 };
 
-const Rule& rule_of(Kind kind) {
-  static constexpr std::array<Rule, 8> kRules = {{
+const PrimitiveInfo& primitive_info(Kind kind) {
+  static constexpr std::array<PrimitiveInfo, 8> kPrimitives = {{
       {"copy_to", Kind::Reduce},
       {"reduce_from", Kind::Copy},
       {"split_to", Kind::Gather},
@@ -33,13 +33,13 @@ const Rule& rule_of(Kind kind) {
       {"all_reduce_with_grad", Kind::AllReduce},
       {"all_to_all_with_grad", Kind::AllToAll},
   }};
-  return kRules.at(static_cast<size_t>(kind));
+  return kPrimitives.at(static_cast<size_t>(kind));
 }
 
 /// One primitive with all its lengths known, so that its backward need ask for none.
-struct Step : torch::CustomClassHolder {
-  Step(Kind kind, const Group& group, int64_t dim, OptionalPartition partition,
-       std::optional<AllToAllPlan> plan = {})
+struct PrimitiveOp : torch::CustomClassHolder {
+  PrimitiveOp(Kind kind, const Group& group, int64_t dim, OptionalPartition partition,
+              std::optional<AllToAllPlan> plan = {})
       : kind(kind),
         group(group),
         dim(dim),
@@ -79,60 +79,64 @@ struct Step : torch::CustomClassHolder {
   }
 };
 
-Tensor apply(const c10::intrusive_ptr<Step>& step, const Tensor& x);
+Tensor apply(const c10::intrusive_ptr<PrimitiveOp>& op, const Tensor& x);
 
-struct Primitive : torch::autograd::Function<Primitive> {
+struct PrimitiveFunction : torch::autograd::Function<PrimitiveFunction> {
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x,
-                        const c10::intrusive_ptr<Step>& step) {
-    context->saved_data["step"] = c10::IValue::make_capsule(step);
-    return step->run(x);
+                        const c10::intrusive_ptr<PrimitiveOp>& op) {
+    context->saved_data["op"] = c10::IValue::make_capsule(op);
+    return op->run(x);
   }
 
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
                                                  const torch::autograd::variable_list& gradients) {
-    const auto step =
-        c10::static_intrusive_pointer_cast<Step>(context->saved_data["step"].toCapsule());
-    const CallScope forward(step->caller);
+    const auto op =
+        c10::static_intrusive_pointer_cast<PrimitiveOp>(context->saved_data["op"].toCapsule());
+    const CallScope forward(op->caller);
     const CallScope backward("backward");
     std::optional<AllToAllPlan> plan;
-    if (step->plan) plan = step->plan->reversed();
-    return {detail::apply(c10::make_intrusive<Step>(rule_of(step->kind).backward, step->group,
-                                                    step->dim, step->partition, std::move(plan)),
-                          gradients[0]),
-            Tensor()};
+    if (op->plan) plan = op->plan->reversed();
+    return {
+        detail::apply(c10::make_intrusive<PrimitiveOp>(primitive_info(op->kind).backward, op->group,
+                                                       op->dim, op->partition, std::move(plan)),
+                      gradients[0]),
+        Tensor()};
   }
 };
 
-Tensor apply(const c10::intrusive_ptr<Step>& step, const Tensor& x) {
-  if (step->group.size() == 1) return x;
-  if (!x.requires_grad() || !c10::GradMode::is_enabled()) return step->run(x);
-  return Primitive::apply(x, step);
+Tensor apply(const c10::intrusive_ptr<PrimitiveOp>& op, const Tensor& x) {
+  if (op->group.size() == 1) return x;
+  if (!x.requires_grad() || !c10::GradMode::is_enabled()) return op->run(x);
+  return PrimitiveFunction::apply(x, op);
 }
 
 /// Checks the arguments of a primitive, and runs it.
-Tensor begin(Kind kind, const Tensor& x, const Group& group, std::optional<int64_t> dim = {},
-             const OptionalPartition& given = {}) {
-  const CallScope caller(rule_of(kind).name);
+Tensor run_primitive(Kind kind, const Tensor& x, const Group& group,
+                     std::optional<int64_t> dim = {}, const OptionalPartition& given = {}) {
+  const CallScope caller(primitive_info(kind).name);
   // Only backward communicates, where nothing else would tell two parameters of one shape apart.
   const CallScope parameter(kind == Kind::Copy && x.defined() ? std::string_view(x.name()) : "");
-  const bool joins = kind == Kind::Gather || kind == Kind::AllGather;
+  const bool gathers = kind == Kind::Gather || kind == Kind::AllGather;
   OptionalPartition partition = given;
   try {
     check_tensor(x);
     if (dim) {
       dim = wrap_dim(*dim, x.sizes());
-      if (!joins) partition = partition_to_split(given, x.size(*dim), group.size());
-      if (joins && given) check_partition_to_join(*given, x.size(*dim), group.rank(), group.size());
+      if (!gathers) partition = partition_to_split(given, x.size(*dim), group.size());
+      if (gathers && given)
+        check_partition_to_join(*given, x.size(*dim), group.rank(), group.size());
     }
   } catch (const InvalidArgument& invalid) {
     if (kind == Kind::Copy || kind == Kind::Split) {  // no rank waits in these
-      throw Error(group.communicator().locate(rule_of(kind).name, {}) + ": " + invalid.what());
+      throw Error(group.communicator().error_prefix(primitive_info(kind).name, {}) + ": " +
+                  invalid.what());
     }
-    group.communicator().refuse(rule_of(kind).name, invalid.what());
+    group.communicator().fail_call(primitive_info(kind).name, invalid.what());
   }
   if (group.size() == 1) return x;
-  if (joins && !partition) partition = Partition::of(x, *dim, group);
-  return apply(c10::make_intrusive<Step>(kind, group, dim.value_or(0), std::move(partition)), x);
+  if (gathers && !partition) partition = Partition::of(x, *dim, group);
+  return apply(c10::make_intrusive<PrimitiveOp>(kind, group, dim.value_or(0), std::move(partition)),
+               x);
 }
 
 }  // namespace
@@ -141,47 +145,47 @@ Tensor begin(Kind kind, const Tensor& x, const Group& group, std::optional<int64
 using detail::Kind;
 
 at::Tensor copy_to(const at::Tensor& x, const Group& group) {
-  return detail::begin(Kind::Copy, x, group);
+  return detail::run_primitive(Kind::Copy, x, group);
 }
 
 at::Tensor reduce_from(const at::Tensor& x, const Group& group) {
-  return detail::begin(Kind::Reduce, x, group);
+  return detail::run_primitive(Kind::Reduce, x, group);
 }
 
 at::Tensor split_to(const at::Tensor& x, int64_t dim, const Group& group,
                     const OptionalPartition& partition) {
-  return detail::begin(Kind::Split, x, group, dim, partition);
+  return detail::run_primitive(Kind::Split, x, group, dim, partition);
 }
 
 at::Tensor gather_from(const at::Tensor& x, int64_t dim, const Group& group,
                        const OptionalPartition& partition) {
-  return detail::begin(Kind::Gather, x, group, dim, partition);
+  return detail::run_primitive(Kind::Gather, x, group, dim, partition);
 }
 
 at::Tensor all_gather_with_grad(const at::Tensor& x, int64_t dim, const Group& group,
                                 const OptionalPartition& partition) {
-  return detail::begin(Kind::AllGather, x, group, dim, partition);
+  return detail::run_primitive(Kind::AllGather, x, group, dim, partition);
 }
 
 at::Tensor reduce_scatter_with_grad(const at::Tensor& x, int64_t dim, const Group& group,
                                     const OptionalPartition& partition) {
-  return detail::begin(Kind::ReduceScatter, x, group, dim, partition);
+  return detail::run_primitive(Kind::ReduceScatter, x, group, dim, partition);
 }
 
 at::Tensor all_reduce_with_grad(const at::Tensor& x, const Group& group) {
-  return detail::begin(Kind::AllReduce, x, group);
+  return detail::run_primitive(Kind::AllReduce, x, group);
 }
 
 at::Tensor all_to_all_with_grad(const at::Tensor& x, int64_t split_dim, int64_t join_dim,
                                 const Group& group, const OptionalPartition& split,
                                 const OptionalPartition& joined) {
-  const detail::CallScope caller(detail::rule_of(Kind::AllToAll).name);
+  const detail::CallScope caller(detail::primitive_info(Kind::AllToAll).name);
   auto plan = group.communicator().run("all_to_all", 0, [&](detail::CallContext& call) {
     return detail::plan_all_to_all(call, x, split_dim, join_dim, split, joined);
   });
-  return detail::apply(
-      c10::make_intrusive<detail::Step>(Kind::AllToAll, group, 0, std::nullopt, std::move(plan)),
-      x);
+  return detail::apply(c10::make_intrusive<detail::PrimitiveOp>(Kind::AllToAll, group, 0,
+                                                                std::nullopt, std::move(plan)),
+                       x);
 }
 
 }  // namespace shardwise

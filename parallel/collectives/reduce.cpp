@@ -37,7 +37,7 @@ Tensor all_reduce(CallContext& call, const Tensor& x, ReduceOp op) {
 Tensor reduce(CallContext& call, const Tensor& x, int root, ReduceOp op) {
   const WireFormat wire = describe_reduction(call, x, op);
   describe_root(call, root);
-  const auto lengths = all_at(root, x.numel(), call.size());
+  const auto lengths = root_only_lengths(root, x.numel(), call.size());
   const Tensor out = reduce_part(call, wire, dense(x).view(-1), {0, lengths});
   return call.rank() == root ? in_format(out.view(x.sizes()).detach(), format_of(x)) : Tensor();
 }

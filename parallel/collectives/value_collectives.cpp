@@ -15,7 +15,7 @@ std::vector<char> pickle(const c10::IValue& value, const Group& group) {
   try {
     return torch::jit::pickle_save(value);
   } catch (const std::exception& error) {
-    group.communicator().refuse(
+    group.communicator().fail_call(
         "all_gather_object", "the value cannot be pickled (" + detail::first_line(error) +
                                  "); pass numbers, strings, tensors, or lists and dicts of them");
   }

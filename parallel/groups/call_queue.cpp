@@ -15,7 +15,7 @@ CallQueue::~CallQueue() {
 void CallQueue::push(std::function<void()> call) {
   {
     const std::lock_guard lock(mutex_);
-    if (!thread_.joinable()) thread_ = std::thread(&CallQueue::serve, this);
+    if (!thread_.joinable()) thread_ = std::thread(&CallQueue::run_loop, this);
     calls_.push_back(std::move(call));
     ++unfinished_;
   }
@@ -28,7 +28,7 @@ void CallQueue::drain() {
   changed_.wait(lock, [&] { return is_idle(); });
 }
 
-void CallQueue::serve() {
+void CallQueue::run_loop() {
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [&] { return closed_ || !calls_.empty(); });

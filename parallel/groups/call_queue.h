@@ -25,7 +25,7 @@ class CallQueue {
   void drain();
 
  private:
-  void serve();
+  void run_loop();
 
   std::mutex mutex_;
   std::condition_variable changed_;

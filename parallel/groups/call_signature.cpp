@@ -7,7 +7,7 @@
 namespace shardwise::detail {
 namespace {
 
-thread_local std::string callers;
+thread_local std::string current_scopes;
 
 class Hasher {
  public:
@@ -77,13 +77,13 @@ std::string CallSignature::describe() const {
                 invalid_argument.empty() ? "" : ", which is refused: ", invalid_argument);
 }
 
-CallScope::CallScope(std::string_view name) : outer_length_(callers.size()) {
-  if (!callers.empty() && !name.empty()) callers += " > ";
-  callers += name;
+CallScope::CallScope(std::string_view name) : outer_length_(current_scopes.size()) {
+  if (!current_scopes.empty() && !name.empty()) current_scopes += " > ";
+  current_scopes += name;
 }
 
-CallScope::~CallScope() { callers.resize(outer_length_); }
+CallScope::~CallScope() { current_scopes.resize(outer_length_); }
 
-const std::string& CallScope::current() { return callers; }
+const std::string& CallScope::current() { return current_scopes; }
 
 }  // namespace shardwise::detail

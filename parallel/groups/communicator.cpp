@@ -12,17 +12,17 @@ namespace shardwise::detail {
 
 std::shared_ptr<Communicator> Communicator::single_rank(const std::string& name, int rank,
                                                         c10::Device device) {
-  return std::make_shared<Communicator>(Parts{.name = name,
-                                              .members = {nullptr, name, {rank}, 0},
-                                              .device = device,
-                                              .check_calls = false,
-                                              .host = make_single_rank_transport()});
+  return std::make_shared<Communicator>(Options{.name = name,
+                                                .members = {nullptr, name, {rank}, 0},
+                                                .device = device,
+                                                .check_calls = false,
+                                                .host = make_single_rank_transport()});
 }
 
-Communicator::Communicator(Parts parts)
-    : parts_(std::move(parts)),
-      detector_(parts_.members.job ? parts_.members.job->detector.get() : nullptr),
-      staged_(make_staged_transport(*parts_.host, parts_.members.rank)) {}
+Communicator::Communicator(Options options)
+    : options_(std::move(options)),
+      detector_(options_.members.job ? options_.members.job->detector.get() : nullptr),
+      staged_(make_staged_transport(*options_.host, options_.members.rank)) {}
 
 Communicator::~Communicator() {
   // Queued calls may wait for peers that are themselves waiting for this rank.
@@ -30,41 +30,42 @@ Communicator::~Communicator() {
     detector_->fail(threw_exception(members().job->rank));
   }
   queue_.drain();
-  parts_.host.reset();  // peers must see that this rank has left before NCCL waits for them
+  options_.host.reset();  // peers must see that this rank has left before NCCL waits for them
 }
 
-std::string Communicator::locate(std::string_view operation, const std::string& caller) const {
+std::string Communicator::error_prefix(std::string_view operation,
+                                       const std::string& caller) const {
   const int world_rank = members().ranks[members().rank];
   return concat(operation, caller.empty() ? "" : " in ", caller, " on group '", name(), "' (rank ",
                 world_rank, ")");
 }
 
-Communicator::Entry::Entry(Communicator& communicator, std::string_view operation)
+Communicator::InUseGuard::InUseGuard(Communicator& communicator, std::string_view operation)
     : communicator_(communicator) {
   // A group of one has no order to keep, so any number of threads may use it.
   if (communicator.members().size() > 1 &&
-      communicator.entered_.exchange(true, std::memory_order_acquire)) {
-    throw Error(communicator.locate(operation, CallScope::current()) +
+      communicator.in_use_.exchange(true, std::memory_order_acquire)) {
+    throw Error(communicator.error_prefix(operation, CallScope::current()) +
                 ": another thread is in a call on this group, so the ranks cannot agree on the "
                 "order; use the group from one thread at a time, or give each its own manager");
   }
 }
 
-Communicator::Record::Record(Communicator& communicator, const CallSignature& signature,
-                             int64_t bytes)
+Communicator::CallRecorder::CallRecorder(Communicator& communicator, const CallSignature& signature,
+                                         int64_t bytes)
     : communicator_(communicator), span_(signature.operation, communicator.name(), bytes) {
   // A failed job's log stays as it was, for the other ranks' reports.
   if (communicator.detector_ == nullptr || communicator.detector_->failed()) return;
-  ticket_ = communicator.members().job->calls->begin(communicator.name(), ++communicator.calls_,
+  log_id_ = communicator.members().job->calls->begin(communicator.name(), ++communicator.calls_,
                                                      signature.operation, signature.caller);
   communicator.counters()->calls.fetch_add(1, std::memory_order_relaxed);
   communicator.counters()->bytes.fetch_add(bytes, std::memory_order_relaxed);
 }
 
-Communicator::Record::~Record() {
-  if (ticket_ == 0) return;
-  if (!communicator_.detector_->failed()) communicator_.members().job->calls->end(ticket_, failed);
-  const auto waited = communicator_.parts_.host->waited();
+Communicator::CallRecorder::~CallRecorder() {
+  if (log_id_ == 0) return;
+  if (!communicator_.detector_->failed()) communicator_.members().job->calls->end(log_id_, failed);
+  const auto waited = communicator_.options_.host->waited();
   if (waited != communicator_.counted_wait_) {
     communicator_.counters()->waited +=
         (waited - std::exchange(communicator_.counted_wait_, waited)).count();
@@ -76,39 +77,40 @@ int64_t Communicator::next_number(const std::string& kind) {
   return ++numbers_[kind];
 }
 
-void Communicator::refuse(std::string_view operation, const std::string& problem) {
+void Communicator::fail_call(std::string_view operation, const std::string& problem) {
   run(operation, 0, [&](CallContext&) { throw InvalidArgument(problem); });
   __builtin_unreachable();
 }
 
 void Communicator::finish_queued() {
   queue_.drain();
-  if (!side_stream_is_ahead_) return;
+  if (!side_stream_has_work_) return;
   const c10::impl::VirtualGuardImpl gpu(side_stream_->device_type());
   order_streams(*side_stream_, gpu.getStream(side_stream_->device()));
-  side_stream_is_ahead_ = false;
+  side_stream_has_work_ = false;
 }
 
 std::shared_ptr<Work> Communicator::start(std::string_view operation, const at::Tensor& input,
                                           std::function<Work::Tensors(CallContext&)> body) {
-  const Entry entry(*this, operation);
+  const InUseGuard in_use(*this, operation);
   const bool alone = members().size() == 1;
   // Without a tensor (scatter's other ranks), the result may still be on the group's GPU.
-  const c10::Device place = input.defined() ? input.device() : device();
-  const bool on_gpu = place.is_cuda() && !alone;
-  if (on_gpu && (!side_stream_ || side_stream_->device() != place)) {
+  const c10::Device call_device = input.defined() ? input.device() : device();
+  const bool on_gpu = call_device.is_cuda() && !alone;
+  if (on_gpu && (!side_stream_ || side_stream_->device() != call_device)) {
     finish_queued();
-    side_stream_ = c10::impl::VirtualGuardImpl(place.type()).getStreamFromGlobalPool(place);
+    side_stream_ =
+        c10::impl::VirtualGuardImpl(call_device.type()).getStreamFromGlobalPool(call_device);
   }
   auto work = std::make_shared<Work>(input, on_gpu ? side_stream_ : std::nullopt,
-                                     on_gpu && parts_.nccl ? detector_->failure_flag() : nullptr);
+                                     on_gpu && options_.nccl ? detector_->failure_flag() : nullptr);
   auto run = [this, work, body = std::move(body), bytes = value_bytes(input),
               signature = CallSignature{.operation = operation, .caller = CallScope::current()}] {
-    work->run([&] { return perform(signature, bytes, body); });
+    work->run([&] { return execute(signature, bytes, body); });
   };
 
   // NCCL needs its kernels launched in one order across all groups, so this thread launches them.
-  if (alone || (on_gpu && parts_.nccl)) {
+  if (alone || (on_gpu && options_.nccl)) {
     queue_.drain();
     run();
   } else {
@@ -117,37 +119,38 @@ std::shared_ptr<Work> Communicator::start(std::string_view operation, const at::
       run();
     });
   }
-  if (on_gpu) side_stream_is_ahead_ = true;
+  if (on_gpu) side_stream_has_work_ = true;
   return work;
 }
 
 Transport& CallContext::transport_for(const at::Tensor& x) const {
   if (x.is_cpu() || size() == 1) return host();
-  if (!communicator.parts_.nccl) return *communicator.staged_;
+  if (!communicator.options_.nccl) return *communicator.staged_;
   require(x.device() == communicator.device(), "the tensor is on ", x.device(),
           ", but this rank's device is ", communicator.device(), "; move it to groups.device()");
-  return *communicator.parts_.nccl;
+  return *communicator.options_.nccl;
 }
 
-void Communicator::throw_for_user(CallContext& call) {
+void Communicator::rethrow_as_public_error(CallContext& call) {
   CallSignature& signature = call.signature;
-  const std::string place = locate(signature.operation, signature.caller);
+  const std::string prefix = error_prefix(signature.operation, signature.caller);
   try {
     try {
       try {
         throw;
       } catch (const InvalidArgument& invalid) {
         signature.invalid_argument = invalid.what();
-        if (parts_.check_calls) parts_.host->checked_barrier(signature.fingerprint());
+        if (options_.check_calls) options_.host->checked_barrier(signature.fingerprint());
       }
     } catch (const CallMismatch&) {
-      throw MismatchError(place + ": the ranks made different calls.\n" + list_calls(signature) +
+      throw MismatchError(prefix + ": the ranks made different calls.\n" +
+                          gather_call_descriptions(signature) +
                           "Every rank of a group must make the same calls in the same order.");
     }
   } catch (const MismatchError&) {
     throw;
   } catch (const PeerFailure& failure) {
-    std::string text = place + ": " + failure.what();
+    std::string text = prefix + ": " + failure.what();
     if (const auto* timeout = dynamic_cast<const Timeout*>(&failure)) {
       text += ".\n" + report_calls(members(), timeout->absent);
     }
@@ -155,19 +158,19 @@ void Communicator::throw_for_user(CallContext& call) {
     throw PeerError(text);
   } catch (const std::exception& error) {
     // Out of memory, say. This rank may have left the call half made, so none can go on.
-    if (detector_ != nullptr) detector_->fail(place + ": " + first_line(error));
+    if (detector_ != nullptr) detector_->fail(prefix + ": " + first_line(error));
     throw;
   }
-  throw Error(place + ": " + signature.invalid_argument);
+  throw Error(prefix + ": " + signature.invalid_argument);
 }
 
-std::string Communicator::list_calls(const CallSignature& signature) {
-  constexpr int64_t kRoom = 2048;
+std::string Communicator::gather_call_descriptions(const CallSignature& signature) {
+  constexpr int64_t kMaxTextBytes = 2048;
   const int size = members().size();
-  const at::Tensor mine = at::zeros({1, kRoom}, at::kByte);
-  signature.describe().copy(static_cast<char*>(mine.data_ptr()), kRoom - 1);
-  const at::Tensor all = at::empty({size, kRoom}, at::kByte);
-  parts_.host->all_gather(kUnchecked, mine, all, {0, std::vector<int64_t>(size, 1)});
+  const at::Tensor mine = at::zeros({1, kMaxTextBytes}, at::kByte);
+  signature.describe().copy(static_cast<char*>(mine.data_ptr()), kMaxTextBytes - 1);
+  const at::Tensor all = at::empty({size, kMaxTextBytes}, at::kByte);
+  options_.host->all_gather(kUnchecked, mine, all, {0, std::vector<int64_t>(size, 1)});
 
   std::map<int, std::string> calls;
   for (int rank = 0; rank < size; ++rank) {

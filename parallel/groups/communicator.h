@@ -44,7 +44,7 @@ struct Counters {
 /// What stands behind a `Group`: its transports, and the order and the errors of its calls.
 class Communicator {
  public:
-  struct Parts {
+  struct Options {
     std::string name;
     Members members;  // without a job for a group of one
     c10::Device device = c10::kCPU;
@@ -61,36 +61,36 @@ class Communicator {
   static std::shared_ptr<Communicator> single_rank(const std::string& name, int rank,
                                                    c10::Device device);
 
-  explicit Communicator(Parts parts);
+  explicit Communicator(Options options);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
 
-  const std::string& name() const { return parts_.name; }
-  const Members& members() const { return parts_.members; }
-  c10::Device device() const { return parts_.device; }
+  const std::string& name() const { return options_.name; }
+  const Members& members() const { return options_.members; }
+  c10::Device device() const { return options_.device; }
   /// Whether sending during a computation pays. On shm the sender's own core does the work.
-  bool overlaps() const { return parts_.overlap; }
-  int copies() const { return parts_.copies; }
-  const CommunicatorFactory& factory() const { return *parts_.factory; }
-  const std::shared_ptr<Counters>& counters() const { return parts_.counters; }
+  bool overlaps() const { return options_.overlap; }
+  int copies() const { return options_.copies; }
+  const CommunicatorFactory& factory() const { return *options_.factory; }
+  const std::shared_ptr<Counters>& counters() const { return options_.counters; }
   /// 1 the first time that it is asked for `kind`, then 2. Safe from any thread.
   int64_t next_number(const std::string& kind);
-  std::string backend() const { return (parts_.nccl ? parts_.nccl : parts_.host)->name(); }
+  std::string backend() const { return (options_.nccl ? options_.nccl : options_.host)->name(); }
 
   /// How errors begin: "all_reduce on group 'tensor' (rank 1)".
-  std::string locate(std::string_view operation, const std::string& caller) const;
+  std::string error_prefix(std::string_view operation, const std::string& caller) const;
 
   /// Runs `body(CallContext&)` now, after any queued calls. `bytes` is the size of its input.
   template <typename Body>
   auto run(std::string_view operation, int64_t bytes, Body&& body) {
-    const Entry entry(*this, operation);
+    const InUseGuard in_use(*this, operation);
     finish_queued();
-    return perform({.operation = operation, .caller = CallScope::current()}, bytes, body);
+    return execute({.operation = operation, .caller = CallScope::current()}, bytes, body);
   }
 
   /// Fails a call whose arguments are bad, together with the ranks that may be waiting in it.
-  [[noreturn]] void refuse(std::string_view operation, const std::string& problem);
+  [[noreturn]] void fail_call(std::string_view operation, const std::string& problem);
 
   /// Queues `body`, which reads `input` and owns all that it uses.
   std::shared_ptr<Work> start(std::string_view operation, const at::Tensor& input,
@@ -100,36 +100,36 @@ class Communicator {
   friend struct CallContext;
 
   /// Marks the channel as in use by this thread.
-  class Entry {
+  class InUseGuard {
    public:
-    Entry(Communicator& communicator, std::string_view operation);
-    Entry(const Entry&) = delete;
-    Entry& operator=(const Entry&) = delete;
-    ~Entry() { communicator_.entered_.store(false, std::memory_order_release); }
+    InUseGuard(Communicator& communicator, std::string_view operation);
+    InUseGuard(const InUseGuard&) = delete;
+    InUseGuard& operator=(const InUseGuard&) = delete;
+    ~InUseGuard() { communicator_.in_use_.store(false, std::memory_order_release); }
 
    private:
     Communicator& communicator_;
   };
 
   /// Enters a call in the rank's log, the group's counters and the profiler's trace.
-  class Record {
+  class CallRecorder {
    public:
-    Record(Communicator& communicator, const CallSignature& signature, int64_t bytes);
-    Record(const Record&) = delete;
-    Record& operator=(const Record&) = delete;
-    ~Record();
+    CallRecorder(Communicator& communicator, const CallSignature& signature, int64_t bytes);
+    CallRecorder(const CallRecorder&) = delete;
+    CallRecorder& operator=(const CallRecorder&) = delete;
+    ~CallRecorder();
 
     bool failed = false;
 
    private:
     Communicator& communicator_;
     TraceSpan span_;
-    uint64_t ticket_ = 0;  // none in a group of one
+    uint64_t log_id_ = 0;  // none in a group of one
   };
 
   template <typename Body>
-  auto perform(CallSignature signature, int64_t bytes, Body& body) {
-    Record record(*this, signature, bytes);
+  auto execute(CallSignature signature, int64_t bytes, Body& body) {
+    CallRecorder recorder(*this, signature, bytes);
     const c10::NoGradGuard no_grad;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     CallContext call{*this, std::move(signature)};
@@ -137,22 +137,22 @@ class Communicator {
       if (detector_ != nullptr) detector_->check();
       return body(call);
     } catch (...) {
-      record.failed = true;
-      throw_for_user(call);
+      recorder.failed = true;
+      rethrow_as_public_error(call);
     }
   }
 
   void finish_queued();
   /// Turns the exception in flight into the user's error, meeting the other ranks if need be.
-  [[noreturn]] void throw_for_user(CallContext& call);
-  std::string list_calls(const CallSignature& signature);
+  [[noreturn]] void rethrow_as_public_error(CallContext& call);
+  std::string gather_call_descriptions(const CallSignature& signature);
 
-  Parts parts_;
+  Options options_;
   FailureDetector* detector_;
   std::unique_ptr<Transport> staged_;
-  std::atomic<bool> entered_ = false;
+  std::atomic<bool> in_use_ = false;
   std::optional<c10::Stream> side_stream_;  // where background calls on a GPU run
-  bool side_stream_is_ahead_ = false;
+  bool side_stream_has_work_ = false;
   uint64_t calls_ = 0;
   Clock::duration counted_wait_ = {};  // of the transport's waiting
   std::mutex numbers_mutex_;
@@ -162,9 +162,9 @@ class Communicator {
 
 inline int CallContext::rank() const { return communicator.members().rank; }
 inline int CallContext::size() const { return communicator.members().size(); }
-inline Transport& CallContext::host() const { return *communicator.parts_.host; }
+inline Transport& CallContext::host() const { return *communicator.options_.host; }
 inline Fingerprint CallContext::fingerprint() const {
-  return communicator.parts_.check_calls ? signature.fingerprint() : kUnchecked;
+  return communicator.options_.check_calls ? signature.fingerprint() : kUnchecked;
 }
 
 }  // namespace shardwise::detail

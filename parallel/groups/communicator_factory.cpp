@@ -31,12 +31,12 @@ std::string CommunicatorFactory::reserve_shm(const Members& members) const {
 }
 
 std::unique_ptr<Transport> CommunicatorFactory::host_transport(
-    const std::string& name, const Members& members, const std::string& region_text) const {
+    const std::string& name, const Members& members, const std::string& shm_region) const {
   Region region{};
-  if (std::istringstream(region_text) >> region.offset >> region.capacity) {
+  if (std::istringstream(shm_region) >> region.offset >> region.capacity) {
     return make_shm_transport(members, region);
   }
-  const bool short_of_room = region_text == kNoRoom || !members.job->registry;
+  const bool short_of_room = shm_region == kNoRoom || !members.job->registry;
   if (layout_.backend == "shm") {
     reject(layout_, "backend",
            concat("`backend: shm` cannot serve group '", name, "': ",
@@ -52,24 +52,24 @@ std::unique_ptr<Transport> CommunicatorFactory::host_transport(
 }
 
 std::shared_ptr<Communicator> CommunicatorFactory::connect(
-    const std::string& name, const Members& members, const std::string& region_text,
+    const std::string& name, const Members& members, const std::string& shm_region,
     std::shared_ptr<Counters> counters) const {
-  Communicator::Parts parts{
+  Communicator::Options options{
       .name = name,
       .members = members,
       .device = device_,
       .check_calls = layout_.check_calls,
-      .host = host_transport(name, members, region_text),
+      .host = host_transport(name, members, shm_region),
       // A group spans all of `data`, the slowest axis, or none of it.
       .copies = (members.ranks.back() - members.ranks.front()) / model_size_ + 1,
       .factory = shared_from_this(),
       .counters = std::move(counters)};
   if (nccl_) {
-    parts.nccl = make_c10d_transport(make_nccl_connection(nccl_, members, *parts.host),
-                                     members.rank, members.size(), layout_.reduce_in_float32);
+    options.nccl = make_c10d_transport(make_nccl_connection(nccl_, members, *options.host),
+                                       members.rank, members.size(), layout_.reduce_in_float32);
   }
-  parts.overlap = layout_.overlap && (parts.nccl || parts.host->name() != "shm");
-  return std::make_shared<Communicator>(std::move(parts));
+  options.overlap = layout_.overlap && (options.nccl || options.host->name() != "shm");
+  return std::make_shared<Communicator>(std::move(options));
 }
 
 }  // namespace shardwise::detail

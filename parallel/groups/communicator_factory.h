@@ -15,7 +15,7 @@ namespace shardwise::detail {
 /// Chooses each group's transports and makes its channel.
 ///
 /// A group on one host takes two steps, since its first rank reserves the memory for all: that
-/// rank calls `region_text`, the others learn the text that it returns, and all call `connect`.
+/// rank calls `shm_region`, the others learn the text that it returns, and all call `connect`.
 class CommunicatorFactory : public std::enable_shared_from_this<CommunicatorFactory> {
  public:
   CommunicatorFactory(const Layout& layout, const Members& world, int model_size,
@@ -23,14 +23,14 @@ class CommunicatorFactory : public std::enable_shared_from_this<CommunicatorFact
 
   bool can_share_memory(const Members& members) const;
   std::string reserve_shm(const Members& members) const;
-  /// `region_text` is empty for a group that cannot share memory.
+  /// `shm_region` is empty for a group that cannot share memory.
   std::shared_ptr<Communicator> connect(
-      const std::string& name, const Members& members, const std::string& region_text,
+      const std::string& name, const Members& members, const std::string& shm_region,
       std::shared_ptr<Counters> counters = std::make_shared<Counters>()) const;
 
  private:
   std::unique_ptr<Transport> host_transport(const std::string& name, const Members& members,
-                                            const std::string& region_text) const;
+                                            const std::string& shm_region) const;
 
   Layout layout_;
   int model_size_;

@@ -109,14 +109,14 @@ struct ProcessGroupManager::State {
         add(name, detail::Communicator::single_rank(shown, job->rank, device));
         continue;
       }
-      std::string region_text;
+      std::string shm_region;
       if (factory->can_share_memory(members) && members.rank == 0) {
-        region_text = factory->reserve_shm(members);
-        rendezvous.publish(members.key, region_text);
+        shm_region = factory->reserve_shm(members);
+        rendezvous.publish(members.key, shm_region);
       } else if (factory->can_share_memory(members)) {
-        region_text = rendezvous.fetch(members.key, members.ranks.front());
+        shm_region = rendezvous.fetch(members.key, members.ranks.front());
       }
-      add(name, factory->connect(shown, members, region_text));
+      add(name, factory->connect(shown, members, shm_region));
     }
     for (const auto& axis : grid.axes()) {
       if (axis.size > 1) axes.push_back(groups.at(axis.name));

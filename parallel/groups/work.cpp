@@ -16,7 +16,7 @@ void mark_used_on(const at::Tensor& x, c10::Stream stream) {
       .recordDataPtrOnStream(x.storage().data_ptr(), stream);
 }
 
-c10::Stream current_stream_beside(c10::Stream stream) {
+c10::Stream current_stream_on_device_of(c10::Stream stream) {
   return c10::impl::VirtualGuardImpl(stream.device_type()).getStream(stream.device());
 }
 
@@ -32,7 +32,7 @@ Work::Work(const at::Tensor& input, std::optional<c10::Stream> stream,
            std::shared_ptr<const std::atomic<bool>> aborted)
     : stream_(stream), aborted_(std::move(aborted)) {
   if (!stream_) return;
-  order_streams(current_stream_beside(*stream_), *stream_);
+  order_streams(current_stream_on_device_of(*stream_), *stream_);
   mark_used_on(input, *stream_);
 }
 
@@ -80,7 +80,7 @@ const Work::Tensors& Work::wait() {
         "cause");
   }
   if (stream_) {
-    const c10::Stream current = current_stream_beside(*stream_);
+    const c10::Stream current = current_stream_on_device_of(*stream_);
     done_->block(current);
     for (const at::Tensor& result : results_) mark_used_on(result, current);
   }

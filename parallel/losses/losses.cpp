@@ -34,8 +34,8 @@ at::ScalarType mean_dtype(const Tensor& sum) {
 /// shares where they should add up. Scaling by the number of copies makes up for that.
 Tensor contribution(const Tensor& local_sum, const Group& group) {
   if (!local_sum.defined() || local_sum.is_complex()) {
-    group.communicator().refuse("mean",
-                                "the sum is undefined or complex; a rank with no samples gives 0");
+    group.communicator().fail_call(
+        "mean", "the sum is undefined or complex; a rank with no samples gives 0");
   }
   const Tensor wide = local_sum.to(at::kDouble);
   const int copies = group.communicator().copies();
@@ -50,7 +50,7 @@ Tensor unit_rows(const Tensor& x, double eps) {
 }  // namespace
 
 Tensor mean(const Tensor& local_sum, int64_t local_count, const Group& group) {
-  if (local_count < 0) group.communicator().refuse("mean", "the count is negative");
+  if (local_count < 0) group.communicator().fail_call("mean", "the count is negative");
   const c10::Device device = local_sum.defined() ? local_sum.device() : at::kCPU;
   return mean(local_sum, at::full({}, local_count, at::dtype(at::kDouble).device(device)), group);
 }
@@ -58,7 +58,7 @@ Tensor mean(const Tensor& local_sum, int64_t local_count, const Group& group) {
 Tensor mean(const Tensor& local_sum, const Tensor& local_count, const Group& group) {
   const detail::CallScope caller("mean");
   if (!local_count.defined() || local_count.numel() != 1) {
-    group.communicator().refuse("mean", "the count must be one number; sum it first");
+    group.communicator().fail_call("mean", "the count must be one number; sum it first");
   }
   const Tensor sum = contribution(local_sum, group);
   const Tensor count = local_count.detach().to(sum.device(), at::kDouble).reshape({1});
@@ -68,7 +68,7 @@ Tensor mean(const Tensor& local_sum, const Tensor& local_count, const Group& gro
 
 Tensor mean(const Tensor& local_sum, StepCount step, const Group& group) {
   const detail::CallScope caller(detail::concat("mean over ", step.count));
-  if (step.count < 1) group.communicator().refuse("mean", "the step's count must be 1 or more");
+  if (step.count < 1) group.communicator().fail_call("mean", "the step's count must be 1 or more");
   return (reduce_from(contribution(local_sum, group), group) / step.count)
       .to(mean_dtype(local_sum));
 }

@@ -57,8 +57,9 @@ RowLosses row_losses(const Tensor& logits, const Tensor& target, const Partition
   if (width > 0) {
     const Tensor column = (target - offset).unsqueeze(-1);
     rows.target_column = column.clamp(0, width - 1);
-    rows.is_elsewhere = column.lt(0).logical_or_(column.ge(width));
-    parts[2] = logits.gather(-1, rows.target_column).masked_fill(rows.is_elsewhere, 0).squeeze(-1);
+    rows.is_remote_target = column.lt(0).logical_or_(column.ge(width));
+    parts[2] =
+        logits.gather(-1, rows.target_column).masked_fill(rows.is_remote_target, 0).squeeze(-1);
   }
   if (smoothing > 0) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -90,8 +91,9 @@ RowLosses row_losses(const Tensor& logits, const Tensor& target, const Partition
 
 // With the target's weight t, smoothing s, V classes and their weights w, the gradient for class c
 // is p(c) * ((1 - s) t + s sum(w) / V) - s w(c) / V, less (1 - s) t for the target itself.
-void into_gradient(const Tensor& exponentials, const RowLosses& rows, const Tensor& upstream,
-                   const Partition& classes, int rank, const LossOptions& options) {
+void exponentials_to_gradient_(const Tensor& exponentials, const RowLosses& rows,
+                               const Tensor& upstream, const Partition& classes, int rank,
+                               const LossOptions& options) {
   const int64_t width = exponentials.size(-1);
   if (width == 0) return;
   const double smoothing = options.label_smoothing();
@@ -110,7 +112,7 @@ void into_gradient(const Tensor& exponentials, const RowLosses& rows, const Tens
     exponentials.sub_(on_each);
   }
   exponentials.scatter_add_(-1, rows.target_column,
-                            on_target.neg().masked_fill_(rows.is_elsewhere, 0));
+                            on_target.neg().masked_fill_(rows.is_remote_target, 0));
 }
 
 Tensor total_weight(const Tensor& target, const Tensor& like, const LossOptions& options) {

@@ -14,16 +14,16 @@ using LossOptions = torch::nn::functional::CrossEntropyFuncOptions;
 void check_target(at::IntArrayRef rows, const at::Tensor& target, int64_t vocabulary,
                   const LossOptions& options);
 
-/// Each row's loss, and the values on the way to it that `into_gradient` needs again.
+/// Each row's loss, and the values on the way to it that `exponentials_to_gradient_` needs again.
 struct RowLosses {
   at::Tensor losses;
-  at::Tensor ignored;        // whether the row's target is `ignore_index`
-  at::Tensor target_weight;  // the weight of the target's class; 0 for an ignored row
-  at::Tensor target_column;  // where the target lies among this rank's classes, clamped to them
-  at::Tensor is_elsewhere;   // whether another rank has the target's class
-  at::Tensor local_max;      // the greatest logit on this rank
-  at::Tensor global_max;     // and on all ranks
-  at::Tensor log_sum;        // log(sum(exp(logits - global_max))), over all ranks
+  at::Tensor ignored;           // whether the row's target is `ignore_index`
+  at::Tensor target_weight;     // the weight of the target's class; 0 for an ignored row
+  at::Tensor target_column;     // where the target lies among this rank's classes, clamped to them
+  at::Tensor is_remote_target;  // whether another rank has the target's class
+  at::Tensor local_max;         // the greatest logit on this rank
+  at::Tensor global_max;        // and on all ranks
+  at::Tensor log_sum;           // log(sum(exp(logits - global_max))), over all ranks
 };
 
 /// Each row's loss, in one message; differentiable. `logits` are float32 or wider. With
@@ -33,18 +33,18 @@ RowLosses row_losses(const at::Tensor& logits, const at::Tensor& target, const P
 
 /// Turns the `exponentials` that `row_losses` left into the gradient of the rows' losses, each
 /// multiplied by its `upstream`.
-void into_gradient(const at::Tensor& exponentials, const RowLosses& rows,
-                   const at::Tensor& upstream, const Partition& classes, int rank,
-                   const LossOptions& options);
+void exponentials_to_gradient_(const at::Tensor& exponentials, const RowLosses& rows,
+                               const at::Tensor& upstream, const Partition& classes, int rank,
+                               const LossOptions& options);
 
 /// What the mean divides the sum of the losses by, in the dtype of `like`.
 at::Tensor total_weight(const at::Tensor& target, const at::Tensor& like,
                         const LossOptions& options);
 
-inline bool keeps_rows(const LossOptions& options) {
+inline bool reduction_is_none(const LossOptions& options) {
   return std::holds_alternative<torch::enumtype::kNone>(options.reduction());
 }
-inline bool takes_mean(const LossOptions& options) {
+inline bool reduction_is_mean(const LossOptions& options) {
   return std::holds_alternative<torch::enumtype::kMean>(options.reduction());
 }
 

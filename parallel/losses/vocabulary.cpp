@@ -30,7 +30,7 @@ Partition check_logits(const Tensor& logits, int64_t vocabulary, const Group& gr
   more();
   return classes;
 } catch (const detail::InvalidArgument& invalid) {
-  group.communicator().refuse("check", invalid.what());
+  group.communicator().fail_call("check", invalid.what());
 }
 
 /// The greatest `k` along the last dimension, equal ones in their present order.
@@ -50,9 +50,10 @@ Tensor vocab_parallel_cross_entropy(const Tensor& logits, const Tensor& target, 
   });
   const Tensor wide = logits.to(at::toOpMathType(logits.scalar_type()));
   Tensor losses = detail::row_losses(wide, target, classes, group, options).losses;
-  if (detail::keeps_rows(options)) return losses;
-  return detail::takes_mean(options) ? losses.sum() / detail::total_weight(target, wide, options)
-                                     : losses.sum();
+  if (detail::reduction_is_none(options)) return losses;
+  return detail::reduction_is_mean(options)
+             ? losses.sum() / detail::total_weight(target, wide, options)
+             : losses.sum();
 }
 
 std::tuple<Tensor, Tensor> vocab_parallel_topk(const Tensor& logits, int64_t k, int64_t vocabulary,
@@ -82,7 +83,8 @@ Tensor vocab_parallel_sample(const Tensor& logits, int64_t k, double temperature
                              int64_t vocabulary, const Group& group) {
   const detail::CallScope caller("vocab_parallel_sample");
   if (!(temperature > 0)) {
-    group.communicator().refuse("check", "give a temperature above 0; for none, k = 1 is greedy");
+    group.communicator().fail_call("check",
+                                   "give a temperature above 0; for none, k = 1 is greedy");
   }
   const auto [values, indices] = vocab_parallel_topk(logits, k, vocabulary, group);
   const Tensor odds = (values.to(at::kCPU, at::kDouble) / temperature).softmax(-1).reshape({-1, k});

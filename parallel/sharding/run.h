@@ -12,8 +12,6 @@ struct Run {
   int64_t whole;
   int64_t local;
   int64_t length;
-
-  bool operator==(const Run&) const = default;
 };
 
 /// The parts of `runs` that lie in a slice of the unsharded tensor: the `length` indices from

@@ -17,7 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 using torch::optim::Optimizer;
 
-void refuse_unfilled(const std::string& prefix, const torch::nn::Module& module) {
+void check_filled(const std::string& prefix, const torch::nn::Module& module) {
   const auto* linear = dynamic_cast<const LinearBase*>(&module);
   const auto* table = dynamic_cast<const EmbeddingImpl*>(&module);
   if ((linear != nullptr && !linear->is_filled()) || (table != nullptr && !table->is_filled())) {
@@ -34,7 +34,7 @@ void save_all(const fs::path& folder, ModuleRef model, const Optimizer* optimize
   check_rules(contents.names);
   on_all_ranks(groups, [&] {
     contents.weights = model_tensors(model);
-    for_each_module(model.get(), refuse_unfilled);
+    for_each_module(model.get(), check_filled);
     add_values(values, contents);
   });
   if (optimizer != nullptr) {

@@ -22,7 +22,7 @@ Loader::Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors
     : reader_(reader), tensors_(std::move(tensors)) {
   std::map<std::string, Parts> sources;
   for (const auto& entry : reader_.tensors()) {
-    if (const auto part = place_in_model(names, entry.first)) sources[part->name].push_back(*part);
+    if (const auto part = map_to_model(names, entry.first)) sources[part->name].push_back(*part);
   }
   for (const ModelTensor& tensor : tensors_) {
     // A tied tensor may be there in full under each of its names.
@@ -30,7 +30,7 @@ Loader::Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors
     bool wanted = false;
     for (const std::string& name : tensor.names) {
       auto node = sources.extract(name);
-      if (places_in_file(names, name).empty()) continue;
+      if (map_to_file(names, name).empty()) continue;
       wanted = true;
       if (node) copies.push_back(std::move(node.mapped()));
     }
@@ -115,12 +115,12 @@ void Loader::check_tie(const ModelTensor& tensor, const std::vector<Parts>& copi
 }
 
 std::string Loader::list_problems() const {
-  constexpr size_t kMostListed = 20;
+  constexpr size_t kMaxListed = 20;
   std::string text;
   for (auto [kind, list] : problems_) {
     text += concat("\n  ", kind, " (", list.size(), "):");
-    if (list.size() > kMostListed) {
-      list.resize(kMostListed);
+    if (list.size() > kMaxListed) {
+      list.resize(kMaxListed);
       list.emplace_back("...");
     }
     text += "\n    " + join(list, "\n    ");

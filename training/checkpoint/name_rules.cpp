@@ -48,7 +48,7 @@ void check_rules(const TensorNames& rules) {
   }
 }
 
-std::optional<TensorName> place_in_model(const TensorNames& rules, const std::string& stored) {
+std::optional<TensorName> map_to_model(const TensorNames& rules, const std::string& stored) {
   for (const TensorName& rule : rules) {
     const auto name = substitute(stored, rule.stored, rule.name);
     if (!name) continue;
@@ -58,22 +58,22 @@ std::optional<TensorName> place_in_model(const TensorNames& rules, const std::st
   return TensorName{stored, stored};
 }
 
-std::vector<TensorName> places_in_file(const TensorNames& rules, const std::string& name) {
+std::vector<TensorName> map_to_file(const TensorNames& rules, const std::string& name) {
   std::map<int64_t, TensorName> parts;
   for (const TensorName& rule : rules) {
     const auto stored = substitute(name, rule.name, rule.stored);
     if (!stored) continue;
-    const TensorName place{*stored, name, rule.transpose, rule.first_row};
+    const TensorName target{*stored, name, rule.transpose, rule.first_row};
     if (rule.first_row && !rule.stored.empty()) {
-      parts.emplace(*rule.first_row, place);
+      parts.emplace(*rule.first_row, target);
     } else if (parts.empty()) {
-      return rule.stored.empty() ? std::vector<TensorName>{} : std::vector{place};
+      return rule.stored.empty() ? std::vector<TensorName>{} : std::vector{target};
     }
   }
-  std::vector<TensorName> places;
-  places.reserve(parts.size());
-  for (const auto& part : parts) places.push_back(part.second);
-  return places.empty() ? std::vector{TensorName{name, name}} : places;
+  std::vector<TensorName> targets;
+  targets.reserve(parts.size());
+  for (const auto& part : parts) targets.push_back(part.second);
+  return targets.empty() ? std::vector{TensorName{name, name}} : targets;
 }
 
 }  // namespace shardwise::detail

@@ -11,9 +11,9 @@ namespace shardwise::detail {
 void check_rules(const TensorNames& rules);
 
 /// Where the file's tensor `stored` goes; nothing to skip it.
-std::optional<TensorName> place_in_model(const TensorNames& rules, const std::string& stored);
+std::optional<TensorName> map_to_model(const TensorNames& rules, const std::string& stored);
 
 /// What the model's tensor `name` is stored as, by rising first row; nothing to leave it out.
-std::vector<TensorName> places_in_file(const TensorNames& rules, const std::string& name);
+std::vector<TensorName> map_to_file(const TensorNames& rules, const std::string& name);
 
 }  // namespace shardwise::detail

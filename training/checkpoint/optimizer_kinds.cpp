@@ -82,7 +82,7 @@ OptimizerKind make_kind(const char* name) {
           .new_state = []() -> std::unique_ptr<optim::OptimizerParamState> {
             return std::make_unique<State>();
           },
-          .widens = std::is_same_v<State, AdamWParamState>,
+          .has_master_weights = std::is_same_v<State, AdamWParamState>,
           .needs_state = std::is_same_v<State, optim::AdagradParamState>};
 }
 

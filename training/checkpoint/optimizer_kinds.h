@@ -27,8 +27,8 @@ struct OptimizerKind {
   OptionFields (*options)(torch::optim::OptimizerOptions&);
   StateFields (*state)(torch::optim::OptimizerParamState&, const torch::optim::OptimizerOptions&);
   std::unique_ptr<torch::optim::OptimizerParamState> (*new_state)();
-  bool widens = false;       // it keeps a 16-bit parameter's state in float32
-  bool needs_state = false;  // before the first step, too
+  bool has_master_weights = false;  // it keeps a 16-bit parameter's state in float32
+  bool needs_state = false;         // before the first step, too
 };
 
 /// Throws `CheckpointError`, naming the class, for one that checkpoints do not know.

@@ -68,8 +68,10 @@ std::unique_ptr<torch::optim::OptimizerParamState> copy_of_state(
 }
 
 /// Memory for one tensor of state: what the optimizer has now, if that will do.
-at::Tensor storage_for(const at::Tensor& parameter, const at::Tensor& present, bool widens) {
-  const auto dtype = widens ? at::toOpMathType(parameter.scalar_type()) : parameter.scalar_type();
+at::Tensor storage_for(const at::Tensor& parameter, const at::Tensor& present,
+                       bool has_master_weights) {
+  const auto dtype =
+      has_master_weights ? at::toOpMathType(parameter.scalar_type()) : parameter.scalar_type();
   const bool fits = present.defined() && !present.is_sparse() &&
                     present.sizes() == parameter.sizes() && present.scalar_type() == dtype &&
                     present.device() == parameter.device() &&
@@ -142,7 +144,7 @@ void add_optimizer(const torch::optim::Optimizer& optimizer, const ProcessGroupM
       at::Tensor values =
           field.tensor->defined()
               ? field.tensor->to_dense()
-              : storage_for(parameter.tensor, {}, kind_of(optimizer).widens).zero_();
+              : storage_for(parameter.tensor, {}, kind_of(optimizer).has_master_weights).zero_();
       if (!field.tensor->defined() && field.name == "master") values.copy_(parameter.tensor);
       contents.state.push_back(
           {{state_name(field.name, parameter.name())}, values, parameter.placement, false});
@@ -181,8 +183,9 @@ OptimizerLoader::OptimizerLoader(const SafetensorsReader& state, const Manifest&
       return;
     for (const auto& field : fields.tensors) {
       const bool is_wanted = field.needed || is_saved(field);
-      *field.tensor =
-          is_wanted ? storage_for(parameter.tensor, *field.tensor, kind.widens) : at::Tensor();
+      *field.tensor = is_wanted
+                          ? storage_for(parameter.tensor, *field.tensor, kind.has_master_weights)
+                          : at::Tensor();
       if (is_wanted)
         wanted.push_back(
             {{state_name(field.name, name)}, *field.tensor, parameter.placement, false});
@@ -207,7 +210,7 @@ OptimizerLoader::OptimizerLoader(const SafetensorsReader& state, const Manifest&
   }
 
   TensorNames others = {{"values.**", ""}, {"random.**", ""}};
-  if (!kind.widens) others.push_back({state_name("master", "**"), ""});
+  if (!kind.has_master_weights) others.push_back({state_name("master", "**"), ""});
   loader_.emplace(state, std::move(wanted), others, "the saved state does not fit the optimizer.",
                   "Make the optimizer as before, or load the model alone.");
 }

@@ -14,73 +14,71 @@ namespace {
 constexpr int64_t kChunkBytes = 4 << 20;
 
 /// The source's dimensions in the order in which the file has them.
-std::vector<int64_t> stored_dims(const SaveItem& tensor) {
-  std::vector<int64_t> dims(tensor.slice.lengths.size());
+std::vector<int64_t> stored_dims(const SaveItem& item) {
+  std::vector<int64_t> dims(item.slice.lengths.size());
   std::iota(dims.begin(), dims.end(), 0);
-  if (tensor.transpose) std::reverse(dims.begin(), dims.end());
+  if (item.transpose) std::reverse(dims.begin(), dims.end());
   return dims;
 }
 
-void add_parts(const ModelTensor& source, const std::vector<TensorName>& places,
+void add_parts(const ModelTensor& source, const std::vector<TensorName>& targets,
                std::vector<SaveItem>& all) {
-  for (size_t i = 0; i < places.size(); ++i) {
-    SaveItem part = whole_item(source, places[i].stored, false);
+  for (size_t i = 0; i < targets.size(); ++i) {
+    SaveItem part = whole_item(source, targets[i].stored, false);
     auto& [starts, lengths] = part.slice;
-    part.transpose = places[i].transpose;
+    part.transpose = targets[i].transpose;
     if (part.transpose && lengths.size() != 2) {
       throw CheckpointError("`" + source.name() +
                             "` is no matrix, so it cannot be transposed; mend `names`");
     }
-    if (const auto first = places[i].first_row) {
-      if (lengths.empty() || places.front().first_row != 0 ||
-          *places.back().first_row > lengths[0]) {
+    if (const auto first = targets[i].first_row) {
+      if (lengths.empty() || targets.front().first_row != 0 ||
+          *targets.back().first_row > lengths[0]) {
         throw CheckpointError("the parts of `" + source.name() +
                               "` must start at row 0 and lie within it; mend `names`");
       }
       starts[0] = *first;
-      lengths[0] = (i + 1 < places.size() ? *places[i + 1].first_row : lengths[0]) - *first;
+      lengths[0] = (i + 1 < targets.size() ? *targets[i + 1].first_row : lengths[0]) - *first;
     }
     all.push_back(std::move(part));
   }
 }
 
 /// Cuts along the file's first dimension that is longer than 1, so each piece is one run of bytes.
-void add_chunks(const SaveItem& tensor, uint64_t offset, std::vector<Chunk>& chunks) {
-  if (tensor.bytes() == 0) return;
-  const auto dims = stored_dims(tensor);
+void add_chunks(const SaveItem& item, uint64_t offset, std::vector<Chunk>& chunks) {
+  if (item.bytes() == 0) return;
+  const auto dims = stored_dims(item);
   const auto dim = std::find_if(dims.begin(), dims.end(),
-                                [&](int64_t one) { return tensor.slice.lengths[one] > 1; });
-  if (dim == dims.end()) return chunks.push_back({&tensor, tensor.slice, offset});
-  const int64_t rows = tensor.slice.lengths[*dim];
-  const int64_t row_bytes = tensor.bytes() / rows;
+                                [&](int64_t one) { return item.slice.lengths[one] > 1; });
+  if (dim == dims.end()) return chunks.push_back({&item, item.slice, offset});
+  const int64_t rows = item.slice.lengths[*dim];
+  const int64_t row_bytes = item.bytes() / rows;
   const int64_t step = std::max<int64_t>(1, kChunkBytes / row_bytes);
   for (int64_t row = 0; row < rows; row += step) {
-    Slice slice = tensor.slice;
+    Slice slice = item.slice;
     slice.starts[*dim] += row;
     slice.lengths[*dim] = std::min(step, rows - row);
-    chunks.push_back({&tensor, std::move(slice), offset + row * row_bytes});
+    chunks.push_back({&item, std::move(slice), offset + row * row_bytes});
   }
 }
 
 /// Lays one file out, and returns its header and where each tensor starts.
-std::string lay_out(std::vector<const SaveItem*> tensors,
+std::string lay_out(std::vector<const SaveItem*> items,
                     std::map<const SaveItem*, uint64_t>& offsets) {
   // The widest elements first, so that every tensor is aligned.
-  std::stable_sort(tensors.begin(), tensors.end(), [](const SaveItem* one, const SaveItem* other) {
+  std::stable_sort(items.begin(), items.end(), [](const SaveItem* one, const SaveItem* other) {
     return one->source.tensor.element_size() > other->source.tensor.element_size();
   });
   std::map<std::string, StoredTensor> entries;
   uint64_t end = 0;
-  for (const SaveItem* tensor : tensors) {
-    StoredTensor& entry = entries[tensor->stored];
-    entry = {*stored_dtype_of(tensor->source.tensor.scalar_type()), {}, end, end + tensor->bytes()};
-    for (const int64_t dim : stored_dims(*tensor))
-      entry.shape.push_back(tensor->slice.lengths[dim]);
+  for (const SaveItem* item : items) {
+    StoredTensor& entry = entries[item->stored];
+    entry = {*stored_dtype_of(item->source.tensor.scalar_type()), {}, end, end + item->bytes()};
+    for (const int64_t dim : stored_dims(*item)) entry.shape.push_back(item->slice.lengths[dim]);
     end = entry.end;
   }
   std::string header = format_header(entries);
-  for (const SaveItem* tensor : tensors)
-    offsets[tensor] = header.size() + entries[tensor->stored].begin;
+  for (const SaveItem* item : items) offsets[item] = header.size() + entries[item->stored].begin;
   return header;
 }
 
@@ -112,21 +110,21 @@ std::vector<SaveItem> list_items(const SaveContents& contents, Manifest& manifes
   for (const ModelTensor& weight : contents.weights) {
     std::string written;
     for (const std::string& name : weight.names) {
-      const auto places = places_in_file(contents.names, name);
-      if (places.empty()) continue;
+      const auto targets = map_to_file(contents.names, name);
+      if (targets.empty()) continue;
       if (written.empty()) {
-        add_parts(weight, places, all);
-        written = places.front().stored;
-      } else if (places.front().stored != written) {
-        manifest.tied[places.front().stored] = written;
+        add_parts(weight, targets, all);
+        written = targets.front().stored;
+      } else if (targets.front().stored != written) {
+        manifest.tied[targets.front().stored] = written;
       }
     }
   }
   std::set<std::string> names = {"__metadata__"};
-  for (const SaveItem& tensor : all) {
-    if (!names.insert(tensor.stored).second) {
-      throw CheckpointError("the name `" + tensor.stored + "` is taken, so `" +
-                            tensor.source.name() + "` needs another");
+  for (const SaveItem& item : all) {
+    if (!names.insert(item.stored).second) {
+      throw CheckpointError("the name `" + item.stored + "` is taken, so `" + item.source.name() +
+                            "` needs another");
     }
   }
   for (const ModelTensor& state : contents.state)
@@ -134,19 +132,19 @@ std::vector<SaveItem> list_items(const SaveContents& contents, Manifest& manifes
   return all;
 }
 
-std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& tensors, int world_size,
+std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& items, int world_size,
                                      Manifest& manifest) {
   const int count = std::min(world_size, kMaxWriters);
   std::vector<std::vector<const SaveItem*>> shares(count);
   std::vector<int64_t> loads(count);
-  for (const SaveItem& tensor : tensors) {
+  for (const SaveItem& item : items) {
     const auto writer =
-        tensor.from_first_rank ? 0 : std::min_element(loads.begin(), loads.end()) - loads.begin();
-    shares[writer].push_back(&tensor);
-    loads[writer] += tensor.bytes();
-    (tensor.is_state ? manifest.state : manifest.weights)[tensor.stored] =
-        saved_file_name(manifest.id, static_cast<int>(writer), tensor.is_state);
-    if (!tensor.is_state) manifest.weight_bytes += tensor.bytes();
+        item.from_first_rank ? 0 : std::min_element(loads.begin(), loads.end()) - loads.begin();
+    shares[writer].push_back(&item);
+    loads[writer] += item.bytes();
+    (item.is_state ? manifest.state : manifest.weights)[item.stored] =
+        saved_file_name(manifest.id, static_cast<int>(writer), item.is_state);
+    if (!item.is_state) manifest.weight_bytes += item.bytes();
   }
 
   std::vector<WriterPlan> plans;
@@ -155,10 +153,10 @@ std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& tensors, int w
     std::map<const SaveItem*, uint64_t> offsets;
     for (const bool is_state : {false, true}) {
       std::vector<const SaveItem*> in_file = shares[writer];
-      std::erase_if(in_file, [&](const SaveItem* tensor) { return tensor->is_state != is_state; });
+      std::erase_if(in_file, [&](const SaveItem* item) { return item->is_state != is_state; });
       if (!in_file.empty()) plan.headers.at(is_state ? 1 : 0) = lay_out(in_file, offsets);
     }
-    for (const SaveItem* tensor : shares[writer]) add_chunks(*tensor, offsets[tensor], plan.chunks);
+    for (const SaveItem* item : shares[writer]) add_chunks(*item, offsets[item], plan.chunks);
     plans.push_back(std::move(plan));
   }
   return plans;

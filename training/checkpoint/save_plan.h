@@ -21,7 +21,7 @@ struct SaveItem {
 
 /// A few megabytes of one, which are gathered and written in one go.
 struct Chunk {
-  const SaveItem* tensor;
+  const SaveItem* item;
   Slice slice;
   uint64_t offset;  // in its file
 };
@@ -39,7 +39,7 @@ SaveItem whole_item(const ModelTensor& source, const std::string& stored, bool i
 
 /// Deals the tensors out evenly by size, and notes their files in `manifest`. Tensors at the end
 /// that are `from_first_rank` may be left out on other ranks.
-std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& tensors, int world_size,
+std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& items, int world_size,
                                      Manifest& manifest);
 
 }  // namespace shardwise::detail

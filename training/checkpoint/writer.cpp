@@ -17,7 +17,7 @@ namespace shardwise::detail {
 namespace {
 
 /// This rank's files. After a failure it does nothing, until `finish` throws that.
-class OwnFiles {
+class RankFiles {
  public:
   void open(const std::filesystem::path& folder, const std::string& id, int writer,
             const WriterPlan& plan) {
@@ -30,8 +30,8 @@ class OwnFiles {
   void write(const Chunk& chunk, const at::Tensor& values) {
     if (failure_) return;
     try {
-      const at::Tensor packed = packed_on_host(chunk.tensor->transpose ? values.t() : values);
-      files_.at(chunk.tensor->is_state ? 1 : 0)->write(chunk.offset, bytes_of_packed(packed));
+      const at::Tensor packed = packed_on_host(chunk.item->transpose ? values.t() : values);
+      files_.at(chunk.item->is_state ? 1 : 0)->write(chunk.offset, bytes_of_packed(packed));
     } catch (const std::exception&) {
       failure_ = std::current_exception();
     }
@@ -49,10 +49,10 @@ class OwnFiles {
   std::exception_ptr failure_;
 };
 
-void write_files(const std::filesystem::path& folder, const std::vector<SaveItem>& tensors,
+void write_files(const std::filesystem::path& folder, const std::vector<SaveItem>& items,
                  Manifest& manifest, const ProcessGroupManager& groups) {
   std::vector<WriterPlan> plans;
-  OwnFiles files;
+  RankFiles files;
   size_t rounds = 0;
   on_all_ranks(groups, [&] {
     if (!sees_save(folder, manifest.id)) {
@@ -60,7 +60,7 @@ void write_files(const std::filesystem::path& folder, const std::vector<SaveItem
                             " is not the folder that rank 0 saves to; give all ranks one folder, "
                             "on a file system that they share");
     }
-    plans = plan_writers(tensors, groups.world().size(), manifest);
+    plans = plan_writers(items, groups.world().size(), manifest);
     for (int writer = 0; writer < std::ssize(plans); ++writer) {
       rounds = std::max(rounds, plans[writer].chunks.size());
       if (plans[writer].rank == groups.world().rank())
@@ -72,8 +72,8 @@ void write_files(const std::filesystem::path& folder, const std::vector<SaveItem
     for (const WriterPlan& plan : plans) {
       if (round >= plan.chunks.size()) continue;
       const Chunk& chunk = plan.chunks[round];
-      const CallScope name(chunk.tensor->stored);
-      at::Tensor values = gather_slice(chunk.tensor->source, chunk.slice, plan.rank, groups);
+      const CallScope name(chunk.item->stored);
+      at::Tensor values = gather_slice(chunk.item->source, chunk.slice, plan.rank, groups);
       if (values.defined()) mine = {&chunk, std::move(values)};
     }
     if (mine.first != nullptr) files.write(*mine.first, mine.second);
@@ -82,24 +82,24 @@ void write_files(const std::filesystem::path& folder, const std::vector<SaveItem
 }
 
 /// Leaves tensors whose replicas differ to the first rank. Returns the warning, if any do.
-std::string assign_drifted_to_first_rank(std::vector<SaveItem>& tensors,
+std::string assign_drifted_to_first_rank(std::vector<SaveItem>& items,
                                          const std::vector<ModelTensor>& sources,
                                          const ProcessGroupManager& groups) {
-  constexpr size_t kMostNamed = 8;
+  constexpr size_t kMaxNamed = 8;
   const std::vector<int> ranks = find_drifted_ranks(sources, groups);
   std::set<std::string> drifted;
   std::vector<std::string> named;
   for (size_t i = 0; i < sources.size(); ++i) {
     if (ranks[i] == 0) continue;
     drifted.insert(sources[i].name());
-    if (named.size() < kMostNamed)
+    if (named.size() < kMaxNamed)
       named.push_back(concat("`", sources[i].name(), "` on rank ", ranks[i]));
   }
-  for (SaveItem& tensor : tensors) tensor.from_first_rank = drifted.contains(tensor.source.name());
+  for (SaveItem& item : items) item.from_first_rank = drifted.contains(item.source.name());
   if (drifted.empty()) return {};
   return concat(
       "the first replica was saved, but others differ from it: ", join(named),
-      drifted.size() > kMostNamed ? concat(" and ", drifted.size() - kMostNamed, " more") : "",
+      drifted.size() > kMaxNamed ? concat(" and ", drifted.size() - kMaxNamed, " more") : "",
       ". check_replicas tells by how much.");
 }
 
@@ -109,26 +109,26 @@ void write_checkpoint(const std::filesystem::path& folder, const SaveContents& c
                       const ProcessGroupManager& groups) {
   const bool is_first = groups.world().rank() == 0;
   Manifest manifest = contents.manifest;
-  std::vector<SaveItem> tensors;
-  on_all_ranks(groups, [&] { tensors = list_items(contents, manifest); });
+  std::vector<SaveItem> items;
+  on_all_ranks(groups, [&] { items = list_items(contents, manifest); });
   std::vector<ModelTensor> sources = contents.weights;
   sources.insert(sources.end(), contents.state.begin(), contents.state.end());
   check_same_model(sources, groups);
-  const std::string warning = assign_drifted_to_first_rank(tensors, sources, groups);
+  const std::string warning = assign_drifted_to_first_rank(items, sources, groups);
 
   std::optional<SaveFolder> locked;
   on_all_ranks(groups, [&] {
     if (!is_first) return;
     for (const auto& [name, values] : contents.extras) {
-      tensors.push_back(whole_item({{name}, values, {}, false}, name, true));
-      tensors.back().from_first_rank = true;
+      items.push_back(whole_item({{name}, values, {}, false}, name, true));
+      items.back().from_first_rank = true;
     }
     locked.emplace(folder, contents.is_export);
   });
   manifest.id = first_nonempty(is_first ? locked->id() : "", groups);
   // After any other error, a rank may still be writing: its files are the next save's to remove.
   try {
-    write_files(folder, tensors, manifest, groups);
+    write_files(folder, items, manifest, groups);
     on_all_ranks(groups, [&] {
       if (!is_first) return;
       locked->commit(manifest);

@@ -18,9 +18,9 @@ constexpr int64_t kPlainBucketBytes = 4 << 20;
 constexpr int64_t kShmBucketBytes = 64 << 10;
 
 std::string bucket_key(const ModelTensor& entry) {
-  std::string kind = concat(entry.tensor.scalar_type(), " ", entry.tensor.device());
-  for (const Split& split : entry.placement) kind += " " + split.group.name();
-  return kind;
+  std::string key = concat(entry.tensor.scalar_type(), " ", entry.tensor.device());
+  for (const Split& split : entry.placement) key += " " + split.group.name();
+  return key;
 }
 
 /// A shard's size if the split were even, which is the same number on every rank.
@@ -55,7 +55,7 @@ void average_sparse(const at::Tensor& parameter, const Group& data) {
 }  // namespace
 
 Parameters replicated_over_data(ModuleRef model, const ProcessGroupManager& groups) {
-  refuse_id_dependent_options(model.get(), groups.data());
+  reject_id_dependent_options(model.get(), groups.data());
   Parameters parameters = model_parameters(model);
   for (const ModelTensor& entry : parameters) {
     if (groups.data().size() == 1 || Replicas(entry.placement, groups).spans(groups.data()))
@@ -84,11 +84,11 @@ std::vector<GradientKind> all_reduce_kinds(std::vector<GradientKind> local, cons
 
 std::vector<Bucket> Bucket::plan(const Parameters& parameters, const std::vector<bool>& wanted,
                                  int64_t bucket_bytes) {
-  struct Filling {
+  struct OpenBucket {
     size_t bucket;
     int64_t bytes;
   };
-  std::map<std::string, Filling> open;
+  std::map<std::string, OpenBucket> open;
   std::vector<Bucket> buckets;
   for (size_t index = parameters.size(); index-- > 0;) {
     if (!wanted[index]) continue;
@@ -97,13 +97,13 @@ std::vector<Bucket> Bucket::plan(const Parameters& parameters, const std::vector
       buckets.emplace_back().members_.push_back(index);
       continue;
     }
-    auto [filling, is_new] = open.try_emplace(bucket_key(parameters[index]));
-    if (is_new || filling->second.bytes + bytes > bucket_bytes) {
-      filling->second = {buckets.size(), 0};
+    auto [current, is_new] = open.try_emplace(bucket_key(parameters[index]));
+    if (is_new || current->second.bytes + bytes > bucket_bytes) {
+      current->second = {buckets.size(), 0};
       buckets.emplace_back();
     }
-    buckets[filling->second.bucket].members_.push_back(index);
-    filling->second.bytes += bytes;
+    buckets[current->second.bucket].members_.push_back(index);
+    current->second.bytes += bytes;
   }
   std::sort(buckets.begin(), buckets.end(), [](const Bucket& one, const Bucket& other) {
     return one.members_.back() > other.members_.back();

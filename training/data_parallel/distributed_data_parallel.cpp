@@ -32,39 +32,38 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
   };
 
   /// One backward pass. The autograd engine owns it, so a pass that throws takes it along.
-  struct Pass {
-    std::vector<bool> arrived;
+  struct BackwardPass {
+    std::vector<bool> ready;
     std::vector<bool> sent;
     std::vector<bool> late;
     std::vector<Pending<>> started;  // one for each of the first buckets
   };
 
   /// What the plan depends on, for each parameter: wanted, dtype, device and size.
-  using Shapes = std::vector<std::tuple<bool, at::ScalarType, c10::Device, int64_t>>;
+  using PlanKey = std::vector<std::tuple<bool, at::ScalarType, c10::Device, int64_t>>;
 
   void on_gradient(size_t index) {
     const std::lock_guard lock(mutex);
-    if (guards > 0) return;
-    std::shared_ptr<Pass> pass = current.lock();
-    if (!pass) pass = begin();
-    pass->arrived[index] = true;
+    if (no_sync_guards > 0) return;
+    std::shared_ptr<BackwardPass> pass = current.lock();
+    if (!pass) pass = begin_pass();
+    pass->ready[index] = true;
     pass->late[index] = pass->sent[index];
     while (pass->started.size() < buckets.size()) {
       const auto& members = buckets[pass->started.size()].members();
-      if (!std::all_of(members.begin(), members.end(),
-                       [&](size_t i) { return pass->arrived[i]; })) {
+      if (!std::all_of(members.begin(), members.end(), [&](size_t i) { return pass->ready[i]; })) {
         break;
       }
       start_next(*pass);
     }
   }
 
-  std::shared_ptr<Pass> begin() {
+  std::shared_ptr<BackwardPass> begin_pass() {
     // After a pass that threw, its buckets may still be in flight: take new ones.
     replan(/*force=*/unfinished);
     unfinished = true;
     const std::vector<bool> none(parameters.size());
-    auto pass = std::make_shared<Pass>(Pass{none, none, none, {}});
+    auto pass = std::make_shared<BackwardPass>(BackwardPass{none, none, none, {}});
     current = pass;
     detail::at_end_of_backward([self = shared_from_this(), pass] { self->finish(*pass); });
     return pass;
@@ -72,7 +71,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
 
   /// Follows parameters that were frozen, thawed, cast or moved, or turned out to be sparse.
   void replan(bool force) {
-    Shapes now;
+    PlanKey now;
     std::vector<bool> wanted;
     for (size_t i = 0; i < parameters.size(); ++i) {
       const at::Tensor& tensor = parameters[i].tensor;
@@ -84,14 +83,14 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     planned_for = std::move(now);
   }
 
-  void start_next(Pass& pass) {
+  void start_next(BackwardPass& pass) {
     detail::Bucket& bucket = buckets[pass.started.size()];
     const detail::CallScope caller("DistributedDataParallel > " + bucket.label());
     pass.started.push_back(all_reduce_async_(bucket.pack(parameters), group, ReduceOp::Mean));
     for (const size_t index : bucket.members()) pass.sent[index] = true;
   }
 
-  void finish(Pass& pass) {
+  void finish(BackwardPass& pass) {
     const std::lock_guard lock(mutex);
     current.reset();
     while (pass.started.size() < buckets.size()) start_next(pass);
@@ -121,11 +120,11 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
   std::vector<bool> sparse;       // as last agreed
 
   std::mutex mutex;  // backward has a thread for each device
-  Shapes planned_for;
+  PlanKey planned_for;
   std::vector<detail::Bucket> buckets;
-  std::weak_ptr<Pass> current;
+  std::weak_ptr<BackwardPass> current;
   bool unfinished = false;
-  std::atomic<int> guards = 0;
+  std::atomic<int> no_sync_guards = 0;
 };
 
 DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessGroupManager& groups,
@@ -167,11 +166,11 @@ DistributedDataParallel::~DistributedDataParallel() {
 
 DistributedDataParallel::NoSync::NoSync(std::shared_ptr<Reducer> reducer)
     : reducer_(std::move(reducer)) {
-  ++reducer_->guards;
+  ++reducer_->no_sync_guards;
 }
 
 DistributedDataParallel::NoSync::~NoSync() {
-  if (reducer_) --reducer_->guards;
+  if (reducer_) --reducer_->no_sync_guards;
 }
 
 }  // namespace shardwise

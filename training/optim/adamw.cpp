@@ -73,9 +73,9 @@ class Batch {
     values_ += work.numel();
     work_.push_back(real(work));
     gradients_.push_back(real(gradient));
-    averages_.push_back(real(state.exp_avg()));
-    squares_.push_back(real(state.exp_avg_sq()));
-    if (options_.amsgrad()) peaks_.push_back(real(state.max_exp_avg_sq()));
+    exp_avgs_.push_back(real(state.exp_avg()));
+    exp_avg_sqs_.push_back(real(state.exp_avg_sq()));
+    if (options_.amsgrad()) max_exp_avg_sqs_.push_back(real(state.max_exp_avg_sq()));
     results_.emplace_back(parameter, work);
   }
 
@@ -84,8 +84,9 @@ class Batch {
     const std::vector steps(work_.size(),
                             at::full({}, step_, work_[0].options().dtype(at::kFloat)));
     const auto [beta1, beta2] = options_.betas();
-    at::_fused_adamw_(work_, gradients_, averages_, squares_, peaks_, steps, options_.lr(), beta1,
-                      beta2, options_.weight_decay(), options_.eps(), options_.amsgrad(),
+    at::_fused_adamw_(work_, gradients_, exp_avgs_, exp_avg_sqs_, max_exp_avg_sqs_, steps,
+                      options_.lr(), beta1, beta2, options_.weight_decay(), options_.eps(),
+                      options_.amsgrad(),
                       /*maximize=*/false);
     for (const auto& [parameter, work] : results_) {
       if (work.is_same(parameter)) {
@@ -94,7 +95,8 @@ class Batch {
         parameter.copy_(work);
       }
     }
-    for (auto* list : {&work_, &gradients_, &averages_, &squares_, &peaks_}) list->clear();
+    for (auto* list : {&work_, &gradients_, &exp_avgs_, &exp_avg_sqs_, &max_exp_avg_sqs_})
+      list->clear();
     results_.clear();
     values_ = 0;
   }
@@ -103,7 +105,7 @@ class Batch {
   const AdamWOptions& options_;
   int64_t step_ = 0;
   int64_t values_ = 0;
-  std::vector<Tensor> work_, gradients_, averages_, squares_, peaks_;
+  std::vector<Tensor> work_, gradients_, exp_avgs_, exp_avg_sqs_, max_exp_avg_sqs_;
   std::vector<std::pair<Tensor, Tensor>> results_;
 };
 

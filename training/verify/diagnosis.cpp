@@ -55,24 +55,24 @@ double GradientDiagnosis::total(const Tensor& values, const Placement& placement
 
 std::string GradientDiagnosis::explain_scale(double scale) const {
   const auto is = [&](double factor) { return std::abs(scale / factor - 1) < 0.01 + tolerance_; };
-  std::vector<std::string> twice;
-  std::vector<std::string> short_of;
+  std::vector<std::string> summed_twice;
+  std::vector<std::string> not_summed;
   for (const Group& group : model_groups(groups_)) {
     for (int64_t factor = group.size(); factor < 1 << 20; factor *= group.size()) {
-      if (is(static_cast<double>(factor))) twice.push_back(group.name());
+      if (is(static_cast<double>(factor))) summed_twice.push_back(group.name());
     }
-    if (is(1.0 / group.size())) short_of.push_back(group.name());
+    if (is(1.0 / group.size())) not_summed.push_back(group.name());
   }
   const std::string size =
       scale > 1 ? rounded(scale) + " times too large" : rounded(1 / scale) + " times too small";
-  if (!twice.empty()) {
-    return concat(size, ": summed twice over ", join(twice, " or "),
+  if (!summed_twice.empty()) {
+    return concat(size, ": summed twice over ", join(summed_twice, " or "),
                   ". Where all ranks go on alike, use reduce_from and gather_from, not their "
                   "_with_grad forms, and no SharedWeights or second copy_to");
   }
   std::vector<std::string> causes;
-  if (!short_of.empty()) {
-    causes.push_back("a sum over " + join(short_of, " or ") + " is missing, or is a mean");
+  if (!not_summed.empty()) {
+    causes.push_back("a sum over " + join(not_summed, " or ") + " is missing, or is a mean");
   }
   if (is(1.0 / groups_.data().size())) {
     causes.emplace_back(
@@ -127,7 +127,7 @@ std::string find_repeated_bias(const std::vector<ModelTensor>& parameters,
                                const std::vector<ModelTensor>& twin,
                                const std::function<bool()>& twin_has_the_loss,
                                const ProcessGroupManager& groups) {
-  constexpr int kMostTrials = 64;
+  constexpr int kMaxTrials = 64;
   // One mistake in a block's code is in every block, so those are tried together first.
   std::map<std::pair<bool, std::string>, std::vector<Tensor>> suspects;
   for (size_t i = 0; i < parameters.size(); ++i) {
@@ -141,7 +141,7 @@ std::string find_repeated_bias(const std::vector<ModelTensor>& parameters,
   for (const auto& [key, tensors] : suspects) {
     if (!key.first && tensors.size() == 1) continue;
     for (const Group& group : model_groups(groups)) {
-      if (++trials > kMostTrials) return {};
+      if (++trials > kMaxTrials) return {};
       std::vector<Tensor> before;
       for (const Tensor& tensor : tensors) {
         before.push_back(tensor.clone());

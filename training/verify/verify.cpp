@@ -68,7 +68,7 @@ class Verification {
                const ProcessGroupManager& groups)
       : groups_(groups),
         alone_(ProcessGroupManager::alone(groups.layout(), groups.device())),
-        random_(shared_random_state()),
+        initial_rng_(shared_rng_state()),
         split_(with_initial_rng([&] { return make(groups_); })),
         twin_(with_initial_rng([&] { return make(alone_); })) {}
 
@@ -76,7 +76,7 @@ class Verification {
     const auto tensors = model_tensors(split_.model);
     const auto twins = model_tensors(twin_.model);
     for (const ModelTensor& entry : twins) {
-      if (!entry.placement.empty()) refuse_captured("make_model");
+      if (!entry.placement.empty()) throw_captured_groups("make_model");
     }
     const std::string mismatch = first_nonempty(find_shape_mismatch(tensors, twins), groups_);
     if (!mismatch.empty()) {
@@ -99,7 +99,7 @@ class Verification {
   }
 
  private:
-  RngState shared_random_state() const {
+  RngState shared_rng_state() const {
     RngState state({groups_.device()});
     state.broadcast(groups_.world());
     return state;
@@ -107,11 +107,11 @@ class Verification {
 
   template <typename Step>
   std::invoke_result_t<Step> with_initial_rng(const Step& step) const {
-    random_.restore();
+    initial_rng_.restore();
     return step();
   }
 
-  [[noreturn]] static void refuse_captured(const std::string& function) {
+  [[noreturn]] static void throw_captured_groups(const std::string& function) {
     throw Error("verify: " + function +
                 " used the job's groups for the one-process twin; use only the manager that is "
                 "passed in");
@@ -129,7 +129,8 @@ class Verification {
     for (const Tensor& parameter : parameters(built.model)) parameter.mutable_grad().reset();
     const int64_t calls = count_calls();
     Tensor loss = with_initial_rng(built.loss);
-    if (&built == &twin_ && count_calls() != calls) refuse_captured("make_model or compute_loss");
+    if (&built == &twin_ && count_calls() != calls)
+      throw_captured_groups("make_model or compute_loss");
     const bool usable = loss.defined() && loss.numel() == 1 && loss.requires_grad();
     if (!first_nonempty(usable ? "" : "unusable", groups_).empty()) {
       throw Error(
@@ -205,7 +206,7 @@ class Verification {
 
   const ProcessGroupManager& groups_;
   ProcessGroupManager alone_;
-  RngState random_;
+  RngState initial_rng_;
   ModelAndLoss split_;
   ModelAndLoss twin_;
   double tolerance_ = 0;
@@ -219,7 +220,7 @@ VerifyReport verify_model(const std::function<ModelAndLoss(const ProcessGroupMan
   if (tolerance && !(*tolerance > 0 && *tolerance < 1)) {
     throw Error("verify: give a tolerance above 0 and below 1");
   }
-  const auto back = c10::make_scope_exit([now = RngState({groups.device()})] { now.restore(); });
+  const auto restore = c10::make_scope_exit([now = RngState({groups.device()})] { now.restore(); });
   const at::AutoGradMode with_grad(true);
   return Verification(make, groups).run(tolerance);
 }
@@ -227,7 +228,7 @@ VerifyReport verify_model(const std::function<ModelAndLoss(const ProcessGroupMan
 }  // namespace detail
 
 std::string VerifyReport::str() const {
-  constexpr size_t kMostNamed = 8;
+  constexpr size_t kMaxNamed = 8;
   const std::string unsure =
       too_small.empty() ? ""
                         : "Too small to tell from rounding: " + detail::join(too_small) + ".\n";
@@ -246,8 +247,8 @@ std::string VerifyReport::str() const {
   }
   std::string text = "verify: the model is not its one-process twin.\n";
   for (auto& [problem, names] : kinds) {
-    if (names.size() > kMostNamed) {
-      const size_t hidden = names.size() - kMostNamed + 1;
+    if (names.size() > kMaxNamed) {
+      const size_t hidden = names.size() - kMaxNamed + 1;
       names.erase(names.begin() + 2, names.begin() + 1 + static_cast<int64_t>(hidden));
       names[1] = detail::concat("(", hidden, " more)");
     }

@@ -23,7 +23,7 @@ class Label {
   Group group_;
   std::string text_;
   std::string path_;
-  const Label* named_ = nullptr;  // which label got `path_`: a clone needs a number of its own
+  const Label* path_owner_ = nullptr;  // which label got `path_`: a clone needs a number of its own
 };
 
 /// A layer that has a label.

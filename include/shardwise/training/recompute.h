@@ -17,7 +17,7 @@ std::vector<at::Tensor> recompute_tensors(TensorFunction function,
 
 /// A function or holder is kept by value, and a bare module by its address.
 template <typename Function>
-auto keep_function(Function&& function) {
+auto store_function(Function&& function) {
   if constexpr (std::is_base_of_v<torch::nn::Module, std::remove_cvref_t<Function>>) {
     static_assert(std::is_lvalue_reference_v<Function>, "the module must outlive backward");
     return &function;
@@ -26,51 +26,51 @@ auto keep_function(Function&& function) {
   }
 }
 
-template <typename Kept, typename... Inputs>
-auto call_kept(Kept& kept, Inputs&... inputs) {
-  if constexpr (requires { kept->forward(inputs...); }) {
-    return kept->forward(inputs...);
+template <typename Stored, typename... Inputs>
+auto call_stored(Stored& stored, Inputs&... inputs) {
+  if constexpr (requires { stored->forward(inputs...); }) {
+    return stored->forward(inputs...);
   } else {
-    return kept(inputs...);
+    return stored(inputs...);
   }
 }
 
 /// Calls `visit` on each defined tensor in a tensor, or in vectors, tuples and optionals of them.
 template <typename Value, typename Visit>
-void each_tensor(Value& value, const Visit& visit) {
+void for_each_tensor(Value& value, const Visit& visit) {
   if constexpr (std::is_same_v<Value, at::Tensor>) {
     if (value.defined()) visit(value);
   } else if constexpr (std::is_same_v<Value, std::optional<at::Tensor>>) {
-    if (value) each_tensor(*value, visit);
+    if (value) for_each_tensor(*value, visit);
   } else if constexpr (std::is_same_v<Value, std::vector<at::Tensor>>) {
-    for (at::Tensor& item : value) each_tensor(item, visit);
+    for (at::Tensor& item : value) for_each_tensor(item, visit);
   } else if constexpr (requires { std::tuple_size<Value>::value; }) {
-    std::apply([&](auto&... items) { (each_tensor(items, visit), ...); }, value);
+    std::apply([&](auto&... items) { (for_each_tensor(items, visit), ...); }, value);
   }
 }
 
-/// Whether `each_tensor` finds every tensor that a `Value` may hold.
+/// Whether `for_each_tensor` finds every tensor that a `Value` may hold.
 template <typename Value>
-constexpr bool kIsTransparent = std::is_arithmetic_v<Value> || std::is_same_v<Value, at::Tensor> ||
+constexpr bool kIsTraversable = std::is_arithmetic_v<Value> || std::is_same_v<Value, at::Tensor> ||
                                 std::is_same_v<Value, std::optional<at::Tensor>> ||
                                 std::is_same_v<Value, std::vector<at::Tensor>>;
 template <typename... Items>
-inline constexpr bool kIsTransparent<std::tuple<Items...>> = (kIsTransparent<Items> && ...);
+inline constexpr bool kIsTraversable<std::tuple<Items...>> = (kIsTraversable<Items> && ...);
 template <typename First, typename Second>
-inline constexpr bool kIsTransparent<std::pair<First, Second>> =
-    kIsTransparent<First> && kIsTransparent<Second>;
+inline constexpr bool kIsTraversable<std::pair<First, Second>> =
+    kIsTraversable<First> && kIsTraversable<Second>;
 
 template <typename Value>
 std::vector<at::Tensor> tensors_in(Value& value) {
   std::vector<at::Tensor> tensors;
-  each_tensor(value, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  for_each_tensor(value, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
   return tensors;
 }
 
 template <typename Value>
-void put_tensors(Value& value, const std::vector<at::Tensor>& tensors) {
+void replace_tensors(Value& value, const std::vector<at::Tensor>& tensors) {
   size_t next = 0;
-  each_tensor(value, [&](at::Tensor& tensor) { tensor = tensors.at(next++); });
+  for_each_tensor(value, [&](at::Tensor& tensor) { tensor = tensors.at(next++); });
 }
 
 }  // namespace detail
@@ -86,30 +86,30 @@ void put_tensors(Value& value, const std::vector<at::Tensor>& tensors) {
 ///     x = sw::recompute(block, x);
 template <typename Function, typename... Inputs>
 auto recompute(Function&& function, const Inputs&... inputs) {
-  auto kept = detail::keep_function(std::forward<Function>(function));
+  auto stored = detail::store_function(std::forward<Function>(function));
   std::tuple<std::decay_t<const Inputs>...> arguments(inputs...);
   const auto call = [](auto& callee, auto& values) {
-    return std::apply([&](auto&... each) { return detail::call_kept(callee, each...); }, values);
+    return std::apply([&](auto&... each) { return detail::call_stored(callee, each...); }, values);
   };
-  if (!c10::GradMode::is_enabled()) return call(kept, arguments);
+  if (!c10::GradMode::is_enabled()) return call(stored, arguments);
 
   // The first run's result gives the shape of ours. Autograd alone keeps the input tensors.
-  using Result = decltype(call(kept, arguments));
-  static_assert(detail::kIsTransparent<Result>, "return a tensor, or a vector or tuple of them");
+  using Result = decltype(call(stored, arguments));
+  static_assert(detail::kIsTraversable<Result>, "return a tensor, or a vector or tuple of them");
   const auto first = std::make_shared<std::optional<Result>>();
   const auto tensors = detail::tensors_in(arguments);
-  detail::put_tensors(arguments, std::vector(tensors.size(), at::empty({0})));
+  detail::replace_tensors(arguments, std::vector(tensors.size(), at::empty({0})));
   const auto outputs = detail::recompute_tensors(
-      [kept, arguments, call, slot = std::weak_ptr(first)](const auto& given) mutable {
+      [stored, arguments, call, slot = std::weak_ptr(first)](const auto& given) mutable {
         auto values = arguments;
-        detail::put_tensors(values, given);
-        Result result = call(kept, values);
+        detail::replace_tensors(values, given);
+        Result result = call(stored, values);
         if (const auto wanted = slot.lock()) *wanted = result;
         return detail::tensors_in(result);
       },
       tensors);
   Result result = std::move(**first);
-  detail::put_tensors(result, outputs);
+  detail::replace_tensors(result, outputs);
   return result;
 }
 
