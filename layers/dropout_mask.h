@@ -4,15 +4,15 @@
 
 #include <cstdint>
 
-// A dropout mask in which each element's fate follows from a key and its place in the whole
+// A dropout mask in which each element depends only on a seed and on its index in the unsharded
 // tensor. The CPU loop and the CUDA kernel share this file.
 namespace shardwise::detail {
 
-/// A part of a whole tensor, as rows and columns. Element (r, c) is at the place
-/// `row_starts[r] + column_offsets[c]` of the whole.
+/// A shard, viewed as a matrix. Its element (r, c) has the flat index
+/// `row_starts[r] + column_offsets[c]` in the unsharded tensor.
 struct MaskParams {
   uint64_t seed;
-  uint64_t threshold;  // of 2^32: lower draws are dropped
+  uint64_t threshold;  // p * 2^32; an element whose draw is lower is dropped
   const int64_t* row_starts;
   const int64_t* column_offsets;
   int64_t rows;

@@ -131,7 +131,8 @@ at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
   at::Tensor partial;
   if (options.max_norm() || options.scale_grad_by_freq() || options.sparse() ||
       weight.size(0) == 0) {
-    // These notice which rows are looked up, so only real ids may be. A GPU's host waits here.
+    // These options depend on which rows are looked up, and an empty shard has no row 0. So other
+    // ranks' ids cannot be replaced by 0, and are left out. `nonzero` synchronizes with a GPU.
     const at::Tensor positions = is_remote.logical_not().flatten().nonzero().flatten();
     auto shape = ids.sizes().vec();
     shape.push_back(options.embedding_dim());

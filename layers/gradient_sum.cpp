@@ -15,7 +15,7 @@
 namespace shardwise::detail {
 namespace {
 
-/// A parameter's one hook.
+/// The hook that all-reduces a parameter's gradient. A parameter has one, for all its groups.
 struct SumHook {
   struct Sum {
     Group group;

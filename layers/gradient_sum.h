@@ -8,9 +8,9 @@
 
 namespace shardwise::detail {
 
-/// From now on, each gradient that arrives at `parameter` is summed over `group` and divided by
-/// `divisor` first. A frozen parameter is prepared too. No axis is summed twice: of two groups,
-/// one within the other, the larger is kept. `owner` and `name` make its label.
+/// Hooks `parameter`, so that each gradient is all-reduced over `group` and divided by `divisor`
+/// before it is accumulated. A frozen parameter is hooked too. No axis is summed twice: if one
+/// group contains another, only the larger is kept. `owner` and `name` form the all-reduce's label.
 void sum_gradients_over(const at::Tensor& parameter, const Group& group, const std::string& owner,
                         const std::string& name, int divisor = 1);
 
@@ -18,10 +18,10 @@ bool is_summed(const at::Tensor& parameter);
 
 /// The label of the parameter's sum over `group`; empty if it has none.
 std::string sum_label(const at::Tensor& parameter, const Group& group);
-/// Calls the parameter's sums by its `path` from now on.
+/// Labels the parameter's all-reduces with its `path` from now on.
 void label_sums(const at::Tensor& parameter, const std::string& path);
-/// Throws `ConfigError` if splitting `parameter` over `group` would add different shards'
-/// gradients.
+/// Throws `ConfigError` if `parameter`'s gradient is summed over an axis of `group`. Splitting it
+/// over that group would add up the gradients of different shards.
 void check_not_summed_over(const at::Tensor& parameter, const Group& group);
 
 }  // namespace shardwise::detail

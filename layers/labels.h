@@ -9,7 +9,7 @@ namespace shardwise::detail {
 /// `name` the first time that it is asked for on `group`, and then "NAME #2", "NAME #3" and so on.
 std::string distinct_name(const std::string& name, const Group& group);
 
-/// A layer's forward pass, as its calls and the profiler see it.
+/// Names a layer's forward pass in call signatures and in the profiler's trace.
 class LayerScope {
  public:
   LayerScope(const Label& label, const Group& group, const at::Tensor& input)

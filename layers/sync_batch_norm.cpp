@@ -4,8 +4,8 @@
 
 #include "layers/gradient_sum.h"
 #include "layers/labels.h"
-#include "parallel/collectives/arguments.h"
 #include "parallel/groups/communicator.h"
+#include "shardwise/errors.h"
 #include "shardwise/parallel/collectives.h"
 #include "shardwise/parallel/primitives.h"
 
@@ -22,8 +22,9 @@ void SyncBatchNormImpl::reset() {
   share_parameters();
 }
 
-// The gradient rule wants a sum over the group's model axes and a mean over data. A sum over the
-// whole group, divided by its copies of the model, is both; averaging again changes nothing.
+// Gradients must be summed over the group's model axes, and averaged over `data`. A sum over the
+// whole group, divided by its number of model copies, does both. When `sync_gradients` averages
+// them again, nothing changes.
 void SyncBatchNormImpl::share_parameters() {
   const int copies = group_.communicator().copies();
   if (!options.affine() || copies == group_.size()) return;
@@ -58,7 +59,7 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
   _check_input_dim(input);
   const bool tracks = options.track_running_stats();
   const bool from_batch = is_training() || !tracks;
-  // One rank takes the stock kernel, unless its batch is too small and must be refused.
+  // A single rank uses the stock kernel, unless its batch is too small, which is an error below.
   const bool alone = group_.size() == 1 && input.numel() > input.size(1);
   if (from_batch && !alone) return normalize_across_ranks(input);
   return at::batch_norm(input, weight, bias, running_mean, running_var, from_batch,
@@ -66,8 +67,8 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
                         at::globalContext().userEnabledCuDNN());
 }
 
-// Ranks exchange means and centred squares, not raw squares, which would cancel when the mean is
-// large beside the spread.
+// The ranks all-gather their means and their sums of squared deviations. Raw sums of squares would
+// suffer cancellation when the mean is much larger than the standard deviation.
 at::Tensor SyncBatchNormImpl::normalize_across_ranks(const at::Tensor& input) {
   const int64_t channels = input.size(1);
   const int64_t count = input.numel() / channels;

@@ -10,7 +10,8 @@ namespace shardwise::detail {
 /// Runs `callback` when the user's `backward()` ends. It is dropped if the pass throws.
 void at_end_of_backward(std::function<void()> callback);
 
-/// A backward pass inside the user's, as a recomputation makes. Its end does not count as that end.
+/// Runs a backward pass inside the user's, as activation checkpointing does. Callbacks that are
+/// queued during it wait for the end of the outer pass.
 void nested_backward(const std::vector<at::Tensor>& outputs,
                      const std::vector<at::Tensor>& gradients);
 

@@ -4,7 +4,7 @@
 
 namespace shardwise {
 
-/// The base of every error that Shardwise throws. Thrown as such for a bad argument.
+/// The base of every error that Shardwise throws. A bad argument throws this class itself.
 class Error : public std::runtime_error {
  public:
   /// From a message.
@@ -18,14 +18,14 @@ class ConfigError : public Error {
   using Error::Error;
 };
 
-/// Ranks disagree on a call. It is thrown on all of them, and the group stays usable.
+/// The ranks made different calls. It is thrown on all of them, and the group stays usable.
 class MismatchError : public Error {
  public:
   /// From a message.
   using Error::Error;
 };
 
-/// A rank died, left or timed out, or the manager was aborted. The groups are finished.
+/// A rank died, left or timed out, or the manager was aborted. Its groups can no longer be used.
 class PeerError : public Error {
  public:
   /// From a message.

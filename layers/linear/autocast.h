@@ -4,8 +4,7 @@
 
 namespace shardwise::detail {
 
-/// `x` as autocast would give it to a matrix product. A custom function gets no autocast of its
-/// own.
+/// Casts `x` as autocast would for a matmul. Autocast does not cast a custom function's inputs.
 inline at::Tensor autocast(const at::Tensor& x) {
   const auto device = x.device().type();
   if (!at::autocast::is_autocast_enabled(device)) return x;

@@ -43,7 +43,7 @@ void draw_part(const Tensor& local, int64_t rows, int64_t columns, const Split& 
 }  // namespace
 
 void LinearBase::build(torch::nn::Module& module) {
-  if (tied_to_) tied_to_->reset();  // a clone must be tied again, or it would silently train apart
+  if (tied_to_) tied_to_->reset();  // a clone throws in forward unless it is tied again
   weight = module.register_parameter(
       "weight", spec_.sharded.empty_shard(spec_.out_features, spec_.in_features));
   bias = module.register_parameter("bias", spec_.has_bias ? at::empty({weight.size(0)}) : Tensor(),

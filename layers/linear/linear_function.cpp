@@ -99,8 +99,8 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     context->save_for_backward(
         {weight.requires_grad() ? x : Tensor(), x.requires_grad() ? weight : Tensor()});
     context->saved_data["has_bias"] = bias.defined();
-    // An undefined gradient stays undefined, as in the stock layer, unless peers wait for this
-    // rank.
+    // An undefined gradient stays undefined, as in the stock layer. But if backward communicates,
+    // it becomes zeros, because the other ranks wait for this one.
     context->set_materialize_grads(input != nullptr);
     if (input) context->saved_data["input"] = c10::IValue::make_capsule(input);
     if (input) return gather_and_multiply(x, weight, bias, *input);
@@ -127,8 +127,8 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     const Tensor output_grad = as_rows(gradients[0]);
     const bool needs_weight_grad = context->needs_input_grad(1);
 
-    // The input is all-gathered during the product for its gradient, and that gradient is reduced
-    // during the product for the weight's.
+    // The input's all-gather overlaps the matmul for the input gradient, and that gradient's
+    // reduction overlaps the matmul for the weight gradient.
     const Future gathered = input && needs_weight_grad ? input->gather(x) : nullptr;
     Future reduced;
     if (context->needs_input_grad(0)) {

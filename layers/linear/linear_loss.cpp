@@ -1,6 +1,7 @@
-// A sum of losses has one number as its upstream gradient. So the forward pass can make the
-// gradients while it has each piece's logits, and backward only scales them: the three products of
-// an ordinary layer, and none repeated. In all other cases backward goes through the pieces again.
+// A linear layer fused with its cross entropy, computed in chunks of rows. If the losses are summed
+// or averaged, the upstream gradient is a scalar. The forward pass can then compute the gradients
+// while it has each chunk's logits, and backward only scales them. That costs the three matmuls of
+// an ordinary layer. In all other cases, backward recomputes the logits.
 
 #include "layers/linear/linear_loss.h"
 
@@ -20,7 +21,7 @@ namespace {
 using at::Tensor;
 using torch::autograd::variable_list;
 
-/// A piece has about this many logits, but not fewer rows than a product needs to be quick.
+/// A chunk has about this many logits, but never fewer rows than an efficient matmul needs.
 constexpr int64_t kChunkLogits = 1 << 22;
 constexpr int64_t kMinChunkRows = 256;
 
@@ -73,7 +74,8 @@ struct ChunkedCrossEntropy : torch::CustomClassHolder {
 
   /// For higher derivatives: the plain, differentiable way, with all logits at once.
   variable_list differentiate(variable_list inputs, const Tensor& upstream) const {
-    // Views, so that the search stops here and does not reach a tied weight through the input too.
+    // Differentiate with respect to views. Otherwise `grad` would also reach a tied weight through
+    // the input, and count that path twice.
     for (Tensor& input : inputs) {
       if (input.defined()) input = input.view_as(input);
     }
@@ -108,7 +110,7 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
     const Tensor bias = given_bias.value_or(Tensor());
     context->save_for_backward({x, weight, bias, chunked->target});
     context->saved_data["chunked"] = c10::IValue::make_capsule(chunked);
-    // Float16 needs the loss's scale, which only backward knows, or small gradients would vanish.
+    // In float16, small gradients underflow without the loss scale, which only backward knows.
     const bool gradients_in_forward = !reduction_is_none(chunked->options) &&
                                       x.scalar_type() != at::kHalf &&
                                       chunked->needed != std::array{false, false, false};

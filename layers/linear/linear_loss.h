@@ -4,9 +4,9 @@
 
 namespace shardwise::detail {
 
-/// The cross entropy of `linear(input, weight, bias)`, whose outputs are this rank's part of
-/// `classes`, a piece of the rows at a time. `input` gets only this rank's share of its gradient.
-/// The arguments have been checked.
+/// The cross entropy of `linear(input, weight, bias)`, computed in chunks of rows. The logits are
+/// this rank's shard of `classes`, so `input` gets only a partial gradient, which the caller must
+/// sum over the group. The caller has checked the arguments.
 at::Tensor linear_loss(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                        const at::Tensor& target, const Partition& classes, const Group& group,
                        const LossOptions& options);

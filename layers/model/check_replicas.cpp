@@ -26,7 +26,7 @@ std::optional<double> drift(const at::Tensor& x, const at::Tensor& first, double
   return tolerance > 0 && distance <= tolerance ? std::nullopt : std::optional(distance);
 }
 
-/// This rank's first finding, or nothing.
+/// Describes the first tensor whose replica on this rank differs. Empty if there is none.
 std::string find_drift(const std::vector<detail::ModelTensor>& tensors,
                        const ProcessGroupManager& groups, double tolerance) {
   std::string finding;
@@ -59,8 +59,7 @@ void check_replicas(ModuleRef model, const ProcessGroupManager& groups, double t
   throw MismatchError(
       "check_replicas: " + finding +
       ". Call sync_parameters at the start and sync_gradients before each step. A weight whose "
-      "input "
-      "differs across a model axis needs copy_to or SharedWeights, and batch statistics need "
+      "input differs across a model axis needs copy_to or SharedWeights, and batch statistics need "
       "SyncBatchNorm.");
 }
 

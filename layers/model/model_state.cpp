@@ -1,6 +1,5 @@
 #include "shardwise/layers/model_state.h"
 
-#include <ATen/Context.h>
 #include <ATen/Functions.h>
 
 #include <unordered_set>
@@ -17,7 +16,7 @@ namespace {
 
 using NamedTensors = torch::OrderedDict<std::string, at::Tensor>;
 
-/// Whether any rank that holds a part of the tensor says yes.
+/// Whether `mine` is true on any rank that holds a shard of the tensor.
 bool any_part(bool mine, const Placement& placement) {
   const at::Tensor answer = at::scalar_tensor(mine, at::kBool);
   for (const Split& split : placement) all_reduce_(answer, split.group, ReduceOp::Max);
@@ -47,7 +46,7 @@ void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
     for (const Group& axis : replicas.axes()) broadcast_(entry.tensor, 0, axis);
   }
   for (const Group& axis : groups.axes()) {
-    if (axis.name() == "data") continue;  // copies of the model draw their own noise
+    if (axis.name() == "data") continue;  // each copy of the model keeps its own RNG state
     const detail::RngState random({groups.device()});
     random.broadcast(axis);
     random.restore();

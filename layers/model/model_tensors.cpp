@@ -34,7 +34,7 @@ bool same_placement(const Placement& one, const Placement& other) {
                     });
 }
 
-/// Moves what `declared` says of any of the tensor's names into its placement.
+/// Sets the tensor's placement from the entries for any of its names, and removes those entries.
 void take_placement(ModelTensor& entry, Declared& declared) {
   const std::string* source = nullptr;
   for (const std::string& name : entry.names) {
@@ -116,7 +116,7 @@ void check_same_model(const std::vector<ModelTensor>& tensors, const Group& grou
   try {
     compare(join(descriptions));
   } catch (const MismatchError&) {
-    // All ranks get here. One by one, they stop together at the first tensor that differs.
+    // All ranks get here. Comparing tensor by tensor makes the error name the first that differs.
     for (const std::string& one : descriptions) compare(one);
     compare("no more tensors");
     throw;

@@ -19,15 +19,15 @@ struct ModelTensor {
   const std::string& name() const { return names.front(); }
 };
 
-/// The record that every whole-model call reads: parameters, then buffers, in the stock order.
-/// Throws `ConfigError` if a placement names nothing, does not fit, or contradicts another.
+/// The model's parameters, then its buffers, in the stock order. Every whole-model call uses this.
+/// Throws `ConfigError` if a placement names no tensor, does not fit it, or contradicts another.
 std::vector<ModelTensor> model_tensors(ModuleRef model);
 
 /// Only the parameters.
 std::vector<ModelTensor> model_parameters(ModuleRef model);
 
-/// Throws `ConfigError` if an `Embedding` in `model` has an option that goes by the ids which it
-/// sees, since the replicas across `group` see different ones.
+/// Throws `ConfigError` if an `Embedding` in `model` has `max_norm` or `scale_grad_by_freq`. Their
+/// effect depends on which ids a rank sees, and the replicas across `group` see different ones.
 void reject_id_dependent_options(const torch::nn::Module& model, const Group& group);
 
 /// Throws `MismatchError` on all of `group` unless its ranks hold tensors of the same names, whole
@@ -36,8 +36,8 @@ void check_same_model(const std::vector<ModelTensor>& tensors, const Group& grou
 /// The same across all ranks.
 void check_same_model(const std::vector<ModelTensor>& tensors, const ProcessGroupManager& groups);
 
-/// The first `finding` of any rank that is not empty, on all ranks. It goes axis by axis, since
-/// connecting the world group of a large job is costly.
+/// Gives all ranks the lowest rank's non-empty `finding`. It all-gathers along one axis at a time,
+/// because connecting the world group of a large job is costly.
 std::string first_nonempty(std::string finding, const ProcessGroupManager& groups);
 
 }  // namespace shardwise::detail

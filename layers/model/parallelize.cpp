@@ -19,7 +19,7 @@ namespace {
 using detail::concat;
 using Module = torch::nn::Module;
 
-/// One layer's checked share of the plan.
+/// How one layer will be split. It has been checked, and `apply` carries it out.
 struct LayerPlan {
   std::string path;
   Module* module;
@@ -105,7 +105,7 @@ void check_ties(ModuleRef model, const std::vector<LayerPlan>& layers,
   }
 }
 
-/// A fused weight that is split as one block passes every shape check, and gives noise.
+/// A fused weight that is split without `segments` passes every shape check, but computes garbage.
 void warn_of_fused_columns(const std::vector<LayerPlan>& layers) {
   const PlanEntry* warned = nullptr;
   for (const LayerPlan& column : layers) {

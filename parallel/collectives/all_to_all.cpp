@@ -1,7 +1,8 @@
 // all_to_all, in two steps: the ranks work out every length, and then the data moves. Backward
-// reverses the plan, so it needs no second exchange of lengths.
+// reverses the plan, so it does not have to all-gather the lengths again.
 
 #include "parallel/collectives/all_to_all.h"
+
 #include "memory/pooled_tensor.h"
 #include "parallel/collectives/call_steps.h"
 #include "shardwise/parallel/collectives.h"
@@ -31,8 +32,9 @@ AllToAllPlan plan_all_to_all(CallContext& call, const Tensor& x, int64_t split_d
   Partition lengths = partition_to_join(call, joined, x.size(join_dim));
   if (split_dim != join_dim) return {split_dim, join_dim, std::move(sent), std::move(lengths)};
 
-  // Along one dimension, each rank cuts its own length. These lengths differ by rank, so the
-  // all-to-all cannot compare them: what they follow from is compared here.
+  // When both dimensions are the same, each rank splits its own length. The resulting sizes
+  // differ by rank, so the all-to-all cannot compare them. Compare the partitions that they
+  // come from here.
   if (joined) {
     describe_partition(call, lengths);
     call.host().checked_barrier(call.fingerprint());

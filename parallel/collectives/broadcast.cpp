@@ -69,7 +69,6 @@ Tensor scatter(CallContext& call, const Tensor& x, int64_t dim, int root,
 }
 
 }  // namespace
-
 }  // namespace detail
 
 Tensor broadcast_(const Tensor& x, int root, const Group& group) {

@@ -38,7 +38,7 @@ int64_t describe_shard(CallContext& call, const at::Tensor& x, int64_t dim);
 void describe_partition(CallContext& call, const Partition& partition);
 void describe_root(CallContext& call, int root);
 
-// These exchange lengths between the ranks, on the host.
+// These all-gather lengths, on the host.
 
 /// Every rank's `numbers`, one rank after another. Rank r gives `counts[r]` of them.
 std::vector<int64_t> gather_numbers(CallContext& call, at::IntArrayRef numbers,
@@ -56,7 +56,7 @@ bool is_dense(const at::Tensor& x);
 at::Tensor dense(const at::Tensor& x);
 at::Tensor in_format(const at::Tensor& x, at::MemoryFormat format);
 void check_writable(const at::Tensor& x);
-/// Ends an in-place call on `x` whose result was made in `result`, which may be `x`.
+/// Finishes an in-place call by copying `result` into `x`, unless they are the same tensor.
 at::Tensor write_back(const at::Tensor& x, const at::Tensor& result);
 
 /// `shape`, with `length` along `dim`.

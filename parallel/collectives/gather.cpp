@@ -1,11 +1,11 @@
-// all_gather, all_gather_list and gather. A gather is an all-to-all in which only the root
-// receives.
+// all_gather, all_gather_list and gather. A gather is an all-to-all where only the root receives.
+
+#include "parallel/collectives/gather.h"
 
 #include <c10/util/accumulate.h>
 
 #include "memory/pooled_tensor.h"
 #include "parallel/collectives/call_steps.h"
-#include "parallel/collectives/gather.h"
 #include "shardwise/parallel/collectives.h"
 
 namespace shardwise {

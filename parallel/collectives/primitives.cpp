@@ -36,7 +36,7 @@ const PrimitiveInfo& primitive_info(Kind kind) {
   return kPrimitives.at(static_cast<size_t>(kind));
 }
 
-/// One primitive with all its lengths known, so that its backward need ask for none.
+/// One call of a primitive. It records all shard lengths, so backward need not all-gather them.
 struct PrimitiveOp : torch::CustomClassHolder {
   PrimitiveOp(Kind kind, const Group& group, int64_t dim, OptionalPartition partition,
               std::optional<AllToAllPlan> plan = {})
@@ -52,7 +52,7 @@ struct PrimitiveOp : torch::CustomClassHolder {
   int64_t dim;
   OptionalPartition partition;
   std::optional<AllToAllPlan> plan;
-  std::string caller;  // of the forward pass, which backward has left
+  std::string caller;  // the forward pass's `CallScope`, which backward enters again
 
   Tensor run(const Tensor& x) const {
     switch (kind) {
@@ -114,7 +114,8 @@ Tensor apply(const c10::intrusive_ptr<PrimitiveOp>& op, const Tensor& x) {
 Tensor run_primitive(Kind kind, const Tensor& x, const Group& group,
                      std::optional<int64_t> dim = {}, const OptionalPartition& given = {}) {
   const CallScope caller(primitive_info(kind).name);
-  // Only backward communicates, where nothing else would tell two parameters of one shape apart.
+  // `copy_to` communicates only in backward. There, only the parameter's name can show that two
+  // ranks are all-reducing different parameters of the same shape.
   const CallScope parameter(kind == Kind::Copy && x.defined() ? std::string_view(x.name()) : "");
   const bool gathers = kind == Kind::Gather || kind == Kind::AllGather;
   OptionalPartition partition = given;
@@ -127,7 +128,7 @@ Tensor run_primitive(Kind kind, const Tensor& x, const Group& group,
         check_partition_to_join(*given, x.size(*dim), group.rank(), group.size());
     }
   } catch (const InvalidArgument& invalid) {
-    if (kind == Kind::Copy || kind == Kind::Split) {  // no rank waits in these
+    if (kind == Kind::Copy || kind == Kind::Split) {  // no peer waits: forward is local
       throw Error(group.communicator().error_prefix(primitive_info(kind).name, {}) + ": " +
                   invalid.what());
     }

@@ -1,6 +1,8 @@
-// all_reduce, reduce_scatter and reduce. A reduce is a reduce-scatter that gives the root all.
+// all_reduce, reduce_scatter and reduce. A reduce is a reduce-scatter in which the root's shard is
+// the whole tensor.
 
 #include "parallel/collectives/reduce.h"
+
 #include "memory/pooled_tensor.h"
 #include "parallel/collectives/call_steps.h"
 #include "parallel/collectives/wire_format.h"

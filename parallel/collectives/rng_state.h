@@ -14,12 +14,12 @@ namespace shardwise::detail {
 at::Tensor generator_state(c10::Device device);
 void set_generator_state(c10::Device device, const at::Tensor& state);
 
-/// The default generators of the CPU and of `devices`, as they were when this was made.
+/// A snapshot of the RNG state of the default generators of the CPU and of `devices`.
 class RngState {
  public:
   explicit RngState(const std::vector<c10::Device>& devices);
 
-  /// Takes the states of the group's first rank.
+  /// Replaces the snapshot by that of the group's first rank.
   void broadcast(const Group& group) const;
   void restore() const;
 

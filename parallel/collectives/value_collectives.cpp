@@ -43,7 +43,7 @@ std::map<std::string, at::Tensor> reduce_dict(const std::map<std::string, at::Te
   int64_t bytes = 0;
   for (const auto& entry : values) bytes += detail::value_bytes(entry.second);
   return group.communicator().run("reduce_dict", bytes, [&](detail::CallContext& call) {
-    // One GPU entry takes the message to the GPU, so that the host never waits for it.
+    // If any entry is on a GPU, the all-reduce runs there, so that the host never waits for it.
     at::Device device = at::kCPU;
     std::vector<std::string> entries;
     for (const auto& [key, value] : values) {

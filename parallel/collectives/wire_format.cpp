@@ -1,6 +1,6 @@
 #include "parallel/collectives/wire_format.h"
 
-#include "parallel/collectives/arguments.h"
+#include "util/require.h"
 
 namespace shardwise::detail {
 namespace {
@@ -49,7 +49,8 @@ WireFormat::WireFormat(at::ScalarType dtype, ReduceOp op)
   if (dtype == at::kBool && op == ReduceOp::Product) op_ = ReduceOp::Min;
 }
 
-// Unsigned and signed integers add and multiply alike, and order alike once the top bit flips.
+// Unsigned integers are reduced as signed ones. Sums and products have the same bits either way,
+// and flipping the top bit gives Min and Max the right order.
 at::Tensor WireFormat::flip_sign_to_order(const at::Tensor& x) const {
   if (dtype_ == at::kBool || (op_ != ReduceOp::Min && op_ != ReduceOp::Max)) return x;
   return x.bitwise_xor(static_cast<int64_t>(~uint64_t{0} << (8 * x.itemsize() - 1)));

@@ -6,7 +6,7 @@
 
 namespace shardwise::detail {
 
-/// Restates a reduction on any dtype as one that every transport has.
+/// Maps a reduction on any dtype to a dtype and an operation that every transport supports.
 class WireFormat {
  public:
   /// Throws `InvalidArgument` if `op` has no meaning for `dtype`.

@@ -74,7 +74,7 @@ std::string CallSignature::describe() const {
   if (op) parts.emplace_back(kOps.at(static_cast<size_t>(*op)));
   if (!contents.empty()) parts.push_back(contents);
   return concat(operation, "(", join(parts), ")", caller.empty() ? "" : " in ", caller,
-                invalid_argument.empty() ? "" : ", which is refused: ", invalid_argument);
+                invalid_argument.empty() ? "" : ", with an invalid argument: ", invalid_argument);
 }
 
 CallScope::CallScope(std::string_view name) : outer_length_(current_scopes.size()) {

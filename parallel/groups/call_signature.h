@@ -12,7 +12,7 @@
 
 namespace shardwise::detail {
 
-/// What a rank is calling: all that must be the same on every rank of the group.
+/// Everything about a collective call that must be the same on every rank of the group.
 struct CallSignature {
   /// In `shape`, a length that may differ between ranks.
   static constexpr int64_t kAny = -1;
@@ -28,7 +28,7 @@ struct CallSignature {
   std::optional<int> root = {};
   std::optional<ReduceOp> op = {};
   std::string contents = {};  // anything else
-  /// Why this rank cannot make the call. It meets the others all the same, so that all fail.
+  /// Why this rank cannot make the call. It still joins the comparison, so that all ranks throw.
   std::string invalid_argument = {};
 
   /// Never `kUnchecked`.
@@ -36,7 +36,7 @@ struct CallSignature {
   std::string describe() const;
 };
 
-/// While it lives, this thread's calls are made on behalf of `name`. Scopes nest.
+/// Adds `name` to the `caller` of every call that this thread makes in its lifetime. Scopes nest.
 class CallScope {
  public:
   explicit CallScope(std::string_view name);

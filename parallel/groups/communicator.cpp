@@ -157,7 +157,7 @@ void Communicator::rethrow_as_public_error(CallContext& call) {
     detector_->fail(text);
     throw PeerError(text);
   } catch (const std::exception& error) {
-    // Out of memory, say. This rank may have left the call half made, so none can go on.
+    // Out of memory, for example. This rank may have stopped in mid-call, so the whole job fails.
     if (detector_ != nullptr) detector_->fail(prefix + ": " + first_line(error));
     throw;
   }

@@ -21,27 +21,28 @@ namespace shardwise::detail {
 class Communicator;
 class CommunicatorFactory;
 
-/// One call in progress on a channel. An operation fills in `signature`, then uses a transport.
+/// One collective call in progress. Its body fills in `signature`, and then uses a transport.
 struct CallContext {
   Communicator& communicator;
   CallSignature signature;
 
   int rank() const;
   int size() const;
-  /// Of `signature` as it now stands; `kUnchecked` if the layout turns checking off.
+  /// The hash of `signature` as it is now, or `kUnchecked` if the layout turns checking off.
   Fingerprint fingerprint() const;
   Transport& host() const;
   Transport& transport_for(const at::Tensor& x) const;
 };
 
-/// A group's counters, which its further channels add to as well.
+/// A group's counters. Its duplicates (see `duplicate_group`) add to the same ones.
 struct Counters {
   std::atomic<int64_t> calls = 0;
   std::atomic<int64_t> bytes = 0;
   std::atomic<Clock::rep> waited = 0;
 };
 
-/// What stands behind a `Group`: its transports, and the order and the errors of its calls.
+/// The implementation of a `Group`. It owns the transports, keeps the calls in order, and turns
+/// failures into the public errors.
 class Communicator {
  public:
   struct Options {
@@ -51,10 +52,9 @@ class Communicator {
     bool check_calls = true;
     bool overlap = false;
     std::unique_ptr<Transport> host = {};
-    std::unique_ptr<Transport> nccl = {};  // may use `host`; null without NCCL
-    int copies = 1;                        // of the model, among the members
-    std::shared_ptr<const CommunicatorFactory> factory =
-        {};  // what made this; null for a group of one
+    std::unique_ptr<Transport> nccl = {};                     // may use `host`; null without NCCL
+    int copies = 1;                                           // of the model, among the members
+    std::shared_ptr<const CommunicatorFactory> factory = {};  // null for a group of one
     std::shared_ptr<Counters> counters = std::make_shared<Counters>();
   };
   /// A group of one, whose only member is the world rank `rank`.
@@ -69,12 +69,13 @@ class Communicator {
   const std::string& name() const { return options_.name; }
   const Members& members() const { return options_.members; }
   c10::Device device() const { return options_.device; }
-  /// Whether sending during a computation pays. On shm the sender's own core does the work.
+  /// Whether to overlap communication with computation. On shm that gains nothing, because the
+  /// sender's own core does the copying.
   bool overlaps() const { return options_.overlap; }
   int copies() const { return options_.copies; }
   const CommunicatorFactory& factory() const { return *options_.factory; }
   const std::shared_ptr<Counters>& counters() const { return options_.counters; }
-  /// 1 the first time that it is asked for `kind`, then 2. Safe from any thread.
+  /// A counter for each `kind`, which starts at 1. Safe from any thread.
   int64_t next_number(const std::string& kind);
   std::string backend() const { return (options_.nccl ? options_.nccl : options_.host)->name(); }
 
@@ -89,17 +90,17 @@ class Communicator {
     return execute({.operation = operation, .caller = CallScope::current()}, bytes, body);
   }
 
-  /// Fails a call whose arguments are bad, together with the ranks that may be waiting in it.
+  /// Throws for a call whose arguments are invalid. Ranks that are waiting in the call throw too.
   [[noreturn]] void fail_call(std::string_view operation, const std::string& problem);
 
-  /// Queues `body`, which reads `input` and owns all that it uses.
+  /// Queues `body`, which reads `input`. It runs later, so it must capture everything by value.
   std::shared_ptr<Work> start(std::string_view operation, const at::Tensor& input,
                               std::function<Work::Tensors(CallContext&)> body);
 
  private:
   friend struct CallContext;
 
-  /// Marks the channel as in use by this thread.
+  /// Marks the communicator as in use, and throws if another thread is already using it.
   class InUseGuard {
    public:
     InUseGuard(Communicator& communicator, std::string_view operation);
@@ -111,7 +112,7 @@ class Communicator {
     Communicator& communicator_;
   };
 
-  /// Enters a call in the rank's log, the group's counters and the profiler's trace.
+  /// Records a call in the rank's call log, the group's counters and the profiler's trace.
   class CallRecorder {
    public:
     CallRecorder(Communicator& communicator, const CallSignature& signature, int64_t bytes);
@@ -124,7 +125,7 @@ class Communicator {
    private:
     Communicator& communicator_;
     TraceSpan span_;
-    uint64_t log_id_ = 0;  // none in a group of one
+    uint64_t log_id_ = 0;  // 0 if the call is not logged, as in a group of one
   };
 
   template <typename Body>
@@ -143,7 +144,8 @@ class Communicator {
   }
 
   void finish_queued();
-  /// Turns the exception in flight into the user's error, meeting the other ranks if need be.
+  /// Rethrows the current exception as a public error. For an invalid argument or a mismatch, it
+  /// first communicates with the other ranks, so that all of them throw.
   [[noreturn]] void rethrow_as_public_error(CallContext& call);
   std::string gather_call_descriptions(const CallSignature& signature);
 
@@ -154,7 +156,7 @@ class Communicator {
   std::optional<c10::Stream> side_stream_;  // where background calls on a GPU run
   bool side_stream_has_work_ = false;
   uint64_t calls_ = 0;
-  Clock::duration counted_wait_ = {};  // of the transport's waiting
+  Clock::duration counted_wait_ = {};  // the transport's waiting time that is already counted
   std::mutex numbers_mutex_;
   std::map<std::string, int64_t> numbers_;
   CallQueue queue_;  // last, so that its calls end before the transports do

@@ -1,21 +1,20 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "parallel/groups/communicator.h"
 #include "shardwise/config/layout.h"
-#include "shardwise/parallel/group.h"
 #include "transport/c10d/nccl_connection.h"
 #include "transport/shm/region.h"
 
 namespace shardwise::detail {
 
-/// Chooses each group's transports and makes its channel.
+/// Chooses each group's transports and makes its communicator.
 ///
-/// A group on one host takes two steps, since its first rank reserves the memory for all: that
-/// rank calls `shm_region`, the others learn the text that it returns, and all call `connect`.
+/// A group on one host is set up in two steps, because its first rank reserves the shared memory
+/// for all. That rank calls `reserve_shm` and sends the result to the others. Then all ranks pass
+/// it to `connect` as `shm_region`.
 class CommunicatorFactory : public std::enable_shared_from_this<CommunicatorFactory> {
  public:
   CommunicatorFactory(const Layout& layout, const Members& world, int model_size,

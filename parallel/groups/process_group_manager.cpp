@@ -50,19 +50,18 @@ struct ProcessGroupManager::State {
       info.settings = concat(describe(layout, *grid), "device: ", device.type(), "\n");
     } catch (const ConfigError& error) {
       if (launch.size == 1) throw;
-      info.problem = error.what();  // told to all, or the others would wait for this rank
+      info.problem = error.what();  // sent to all ranks, or they would wait for this one
     }
     if (device.is_cuda()) {
       c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
       if (!layout.share_gpus) info.claim = detail::gpu_identity(device);
-      info.claim_conflict =
-          concat("rank ", launch.rank, " would share ", device,
-                 " with another rank (its host shows ", gpus.count,
-                 " GPUs); start one rank a GPU, or write `share_gpus: true` or ", "`device: cpu`");
+      info.claim_conflict = concat(
+          "rank ", launch.rank, " would share ", device, " with another rank (its host shows ",
+          gpus.count, " GPUs); start one rank a GPU, or write `share_gpus: true` or `device: cpu`");
     }
     if (launch.size == 1) return start_alone(*grid);
 
-    // This also starts OpenMP, which dies if we take its page of /dev/shm first.
+    // This also starts OpenMP, which needs a page of /dev/shm and aborts if we have filled it.
     const int threads = at::get_num_threads();
     detail::Rendezvous rendezvous(store, info);
     job = rendezvous.job();
@@ -87,7 +86,7 @@ struct ProcessGroupManager::State {
   }
 
   void connect(const Grid& grid, detail::Rendezvous& rendezvous, bool use_nccl) {
-    // Axes come first, tensor before all: the first groups get the most memory when it is short.
+    // Axes come first, starting with tensor: if /dev/shm is short, the first groups get the most.
     std::vector<std::string> names;
     for (const auto& axis : grid.axes()) names.push_back(axis.name);
     for (const auto& name : grid.names()) {

@@ -15,7 +15,7 @@ inline int64_t value_bytes(const at::Tensor& x) {
   return x.defined() ? x.numel() * x.element_size() : 0;
 }
 
-/// While it lives, LibTorch's profiler shows "shardwise::NAME [GROUP, BYTES bytes]". It formats
+/// A span in LibTorch's profiler, named "shardwise::NAME [GROUP, BYTES bytes]". It formats
 /// nothing unless a profiler is on.
 class TraceSpan {
  public:

@@ -41,7 +41,7 @@ Work::~Work() {
   try {
     std::rethrow_exception(error_);
   } catch (const PeerError&) {
-    return;  // the group's next call says the same
+    return;  // the group's next call throws the same error
   } catch (const std::exception& error) {
     TORCH_WARN("an async call that nobody waited for failed: ", error.what());
   }

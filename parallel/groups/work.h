@@ -20,8 +20,8 @@ class Work {
  public:
   using Tensors = std::vector<at::Tensor>;
 
-  /// With a `stream`, the call runs there, after what the current stream has queued for `input`.
-  /// `aborted`, if given, tells whether work that was launched there may have been cut short.
+  /// With a `stream`, the call runs on it, after the work that the current stream has queued so
+  /// far. `aborted`, if given, is set when kernels on that stream may have been aborted.
   Work(const at::Tensor& input, std::optional<c10::Stream> stream,
        std::shared_ptr<const std::atomic<bool>> aborted);
   Work(const Work&) = delete;

@@ -29,9 +29,9 @@ at::ScalarType mean_dtype(const Tensor& sum) {
   return at::isIntegralType(sum.scalar_type(), true) ? at::kDouble : sum.scalar_type();
 }
 
-/// A rank's sum in float64, where neither it nor a count overflows or rounds. Each copy of the
-/// model gets only its own samples' share of the gradient, and `sync_gradients` then averages the
-/// shares where they should add up. Scaling by the number of copies makes up for that.
+/// A rank's sum in float64, so that sums and counts neither overflow nor round. Each copy of the
+/// model gets only its own samples' part of the gradient. These parts should be summed, but
+/// `sync_gradients` averages them, so the gradient is scaled by the number of copies.
 Tensor contribution(const Tensor& local_sum, const Group& group) {
   if (!local_sum.defined() || local_sum.is_complex()) {
     group.communicator().fail_call(

@@ -37,8 +37,8 @@ void check_target(at::IntArrayRef rows, const Tensor& target, int64_t vocabulary
   check_indices(target.masked_fill(target == options.ignore_index(), 0), vocabulary, "target");
 }
 
-// For each row a rank gives its greatest logit, its sum of exponentials below that, the target's
-// logit if it holds it, and for smoothing its weighted sum of logits.
+// For each row, the ranks all-gather their greatest logit, their sum of exp(logit - that maximum),
+// the target's logit (0 if another rank has it) and, for smoothing, their weighted sum of logits.
 RowLosses row_losses(const Tensor& logits, const Tensor& target, const Partition& classes,
                      const Group& group, const LossOptions& options, bool overwrite) {
   const int64_t offset = classes.offset(group.rank());

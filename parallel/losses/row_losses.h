@@ -14,7 +14,7 @@ using LossOptions = torch::nn::functional::CrossEntropyFuncOptions;
 void check_target(at::IntArrayRef rows, const at::Tensor& target, int64_t vocabulary,
                   const LossOptions& options);
 
-/// Each row's loss, and the values on the way to it that `exponentials_to_gradient_` needs again.
+/// Each row's loss, and the intermediate values that `exponentials_to_gradient_` needs.
 struct RowLosses {
   at::Tensor losses;
   at::Tensor ignored;           // whether the row's target is `ignore_index`
@@ -26,13 +26,13 @@ struct RowLosses {
   at::Tensor log_sum;           // log(sum(exp(logits - global_max))), over all ranks
 };
 
-/// Each row's loss, in one message; differentiable. `logits` are float32 or wider. With
-/// `overwrite`, their exponentials take their place, and no other tensor of that size is made.
+/// Each row's loss, with one all-gather. It is differentiable. `logits` are float32 or wider. With
+/// `overwrite`, they are replaced by their exponentials, and no other tensor of that size is made.
 RowLosses row_losses(const at::Tensor& logits, const at::Tensor& target, const Partition& classes,
                      const Group& group, const LossOptions& options, bool overwrite = false);
 
-/// Turns the `exponentials` that `row_losses` left into the gradient of the rows' losses, each
-/// multiplied by its `upstream`.
+/// Overwrites the `exponentials` that `row_losses` left with the gradient of the logits. `upstream`
+/// is the gradient of each row's loss.
 void exponentials_to_gradient_(const at::Tensor& exponentials, const RowLosses& rows,
                                const at::Tensor& upstream, const Partition& classes, int rank,
                                const LossOptions& options);

@@ -15,7 +15,7 @@ using at::Tensor;
 using detail::LossOptions;
 using detail::require;
 
-/// Checks the logits, and whatever `more` checks. Returns the vocabulary's division.
+/// Checks the logits, and whatever `more` checks. Returns the vocabulary's partition.
 template <typename More>
 Partition check_logits(const Tensor& logits, int64_t vocabulary, const Group& group,
                        More more) try {
@@ -33,7 +33,7 @@ Partition check_logits(const Tensor& logits, int64_t vocabulary, const Group& gr
   group.communicator().fail_call("check", invalid.what());
 }
 
-/// The greatest `k` along the last dimension, equal ones in their present order.
+/// A stable top-k along the last dimension: equal values keep their order.
 std::tuple<Tensor, Tensor> greatest(const Tensor& x, int64_t k) {
   if (k == 1 && x.size(-1) > 0) return x.max(-1, /*keepdim=*/true);
   const auto [values, indices] = x.sort(/*stable=*/true, -1, /*descending=*/true);

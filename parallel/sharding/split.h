@@ -5,7 +5,7 @@
 #include "parallel/sharding/run.h"
 #include "shardwise/layers/placement.h"
 
-// Where a rank's part of a split dimension lies.
+// Which indices of a split dimension each rank holds, and checks of placements.
 namespace shardwise::detail {
 
 /// The runs that `rank` holds, one for each segment.
@@ -16,8 +16,8 @@ std::vector<Run> runs_of(const Split& split, int rank);
 void copy_runs(const at::Tensor& slice, int64_t dim, int64_t start, const std::vector<Run>& runs,
                const at::Tensor& shard);
 
-/// Puts the ranks' parts, joined in rank order along `dim`, into the whole tensor's order.
-/// Differentiable.
+/// `joined` is the ranks' shards, concatenated along `dim`. Reorders it segment by segment, which
+/// gives the unsharded tensor. It is differentiable.
 at::Tensor unfuse(const at::Tensor& joined, int64_t dim, const Split& split);
 
 /// Checks `placement` against a local shape, and returns it with dims counted from the front.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <string>
 
 #include "shardwise/parallel/process_group_manager.h"
 
@@ -9,7 +8,7 @@
 // of a large job is costly.
 namespace shardwise::detail {
 
-/// The first meeting of a call that every rank must make.
+/// Starts a save or load. It detects at once if some ranks are making another call instead.
 void barrier_on_all_axes(const ProcessGroupManager& groups);
 
 /// Runs `step`, which must not communicate. If it throws on any rank, all throw `CheckpointError`.

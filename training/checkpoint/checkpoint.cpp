@@ -44,15 +44,15 @@ void save_all(const fs::path& folder, ModuleRef model, const Optimizer* optimize
   write_checkpoint(folder, contents, groups);
 }
 
-/// A save may have replaced the checkpoint between two ranks' looks at it.
+/// Throws if the ranks opened different checkpoints, as when a save replaced it in the meantime.
 void check_same_save(const fs::path& path, const std::string& id,
                      const ProcessGroupManager& groups) {
   const std::string first = first_nonempty("id " + id, groups);
   on_all_ranks(groups, [&] {
     if (first == "id " + id) return;
     throw CheckpointError(path.string() +
-                          " is another checkpoint than rank 0 sees; give all ranks "
-                          "one folder, and do not save to it meanwhile");
+                          " is another checkpoint than rank 0 sees; give all ranks one "
+                          "folder, and do not save to it meanwhile");
   });
 }
 

@@ -6,7 +6,7 @@
 namespace shardwise::detail {
 namespace {
 
-/// `text`, if it matches the pattern `from`, restated in the pattern `to`.
+/// If `text` matches the pattern `from`, returns the pattern `to` with its wildcards filled in.
 std::optional<std::string> substitute(std::string_view text, std::string_view from,
                                       std::string_view to) {
   if (from.empty()) return std::nullopt;

@@ -4,16 +4,16 @@
 
 #include "shardwise/training/safetensors.h"
 
-// `TensorNames`, read in either direction. What these return has no wildcards.
+// Applies `TensorNames` rules, in either direction. The returned names have no wildcards.
 namespace shardwise::detail {
 
 /// Throws `ConfigError` if a rule's two names do not have the same wildcards.
 void check_rules(const TensorNames& rules);
 
-/// Where the file's tensor `stored` goes; nothing to skip it.
+/// The model's tensor that the file's tensor `stored` belongs to, or nullopt if it is skipped.
 std::optional<TensorName> map_to_model(const TensorNames& rules, const std::string& stored);
 
-/// What the model's tensor `name` is stored as, by rising first row; nothing to leave it out.
+/// The file's tensors that make up the model's tensor `name`, by first row. Empty if it is skipped.
 std::vector<TensorName> map_to_file(const TensorNames& rules, const std::string& name);
 
 }  // namespace shardwise::detail

@@ -16,10 +16,10 @@ struct StateFields {
   struct Field {
     std::string name;
     at::Tensor* tensor;
-    bool needed;  // by a step with these options
+    bool needed;  // whether a step with these options uses it
   };
   std::vector<Field> tensors;
-  int64_t* step;  // null if it counts none
+  int64_t* step;  // null if the optimizer does not count steps
 };
 
 struct OptimizerKind {
@@ -28,7 +28,7 @@ struct OptimizerKind {
   StateFields (*state)(torch::optim::OptimizerParamState&, const torch::optim::OptimizerOptions&);
   std::unique_ptr<torch::optim::OptimizerParamState> (*new_state)();
   bool has_master_weights = false;  // it keeps a 16-bit parameter's state in float32
-  bool needs_state = false;         // before the first step, too
+  bool needs_state = false;         // its state must exist even before the first step
 };
 
 /// Throws `CheckpointError`, naming the class, for one that checkpoints do not know.

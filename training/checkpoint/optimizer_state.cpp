@@ -39,7 +39,7 @@ std::vector<GroupTensors> members_of(const torch::optim::Optimizer& optimizer,
   return groups;
 }
 
-/// The name under which a group that was saved has `parameter`, which may be tied.
+/// The name that `parameter` has in a saved group. A tied parameter may have any of its names.
 std::string saved_name(const ModelTensor& parameter, std::set<std::string>& unmatched,
                        size_t group) {
   for (const std::string& name : parameter.names) {
@@ -67,7 +67,7 @@ std::unique_ptr<torch::optim::OptimizerParamState> copy_of_state(
                                                            : kind_of(optimizer).new_state();
 }
 
-/// Memory for one tensor of state: what the optimizer has now, if that will do.
+/// Memory for one tensor of state. It reuses the optimizer's `present` tensor if that fits.
 at::Tensor storage_for(const at::Tensor& parameter, const at::Tensor& present,
                        bool has_master_weights) {
   const auto dtype =
@@ -120,8 +120,8 @@ std::vector<LocalState> describe_optimizer(const torch::optim::Optimizer& optimi
 
 }  // namespace
 
-// A rank that never used its part of a parameter has no state for it. So the ranks agree on what
-// exists, and on the greatest step, and such a rank gives a new state's values.
+// A rank that never used its shard of a parameter has no state for it. So the ranks all-reduce
+// which state tensors exist, and the greatest step count, and such a rank saves initial values.
 void add_optimizer(const torch::optim::Optimizer& optimizer, const ProcessGroupManager& groups,
                    SaveContents& contents) {
   std::vector<LocalState> states;

@@ -5,8 +5,8 @@
 #include "training/checkpoint/loader.h"
 #include "training/checkpoint/writer.h"
 
-// An optimizer's state as whole tensors named after the model's parameters. All of it throws
-// `CheckpointError`.
+// Saves and loads an optimizer's state, as whole tensors named after the model's parameters. Every
+// failure is a `CheckpointError`.
 namespace shardwise::detail {
 
 /// Adds the optimizer's tensors and description to `contents`, which has the model's weights.
@@ -16,7 +16,7 @@ void add_optimizer(const torch::optim::Optimizer& optimizer, const ProcessGroupM
 
 class OptimizerLoader {
  public:
-  /// Checks all, changes nothing, and does not communicate.
+  /// Checks the saved state against the optimizer. It changes nothing, and does not communicate.
   OptimizerLoader(const SafetensorsReader& state, const Manifest& manifest,
                   torch::optim::Optimizer& optimizer, const std::vector<ModelTensor>& weights);
 

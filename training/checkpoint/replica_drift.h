@@ -4,7 +4,7 @@
 
 namespace shardwise::detail {
 
-/// A tensor's row-major bytes on the CPU; it is its own memory where possible.
+/// `x` as a contiguous tensor on the CPU. It is not copied if it already is one.
 at::Tensor packed_on_host(const at::Tensor& x);
 std::string_view bytes_of_packed(const at::Tensor& packed);
 

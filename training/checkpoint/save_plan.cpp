@@ -29,13 +29,13 @@ void add_parts(const ModelTensor& source, const std::vector<TensorName>& targets
     part.transpose = targets[i].transpose;
     if (part.transpose && lengths.size() != 2) {
       throw CheckpointError("`" + source.name() +
-                            "` is no matrix, so it cannot be transposed; mend `names`");
+                            "` is not a matrix, so it cannot be transposed; correct `names`");
     }
     if (const auto first = targets[i].first_row) {
       if (lengths.empty() || targets.front().first_row != 0 ||
           *targets.back().first_row > lengths[0]) {
         throw CheckpointError("the parts of `" + source.name() +
-                              "` must start at row 0 and lie within it; mend `names`");
+                              "` must start at row 0 and lie within it; correct `names`");
       }
       starts[0] = *first;
       lengths[0] = (i + 1 < targets.size() ? *targets[i + 1].first_row : lengths[0]) - *first;
@@ -44,7 +44,7 @@ void add_parts(const ModelTensor& source, const std::vector<TensorName>& targets
   }
 }
 
-/// Cuts along the file's first dimension that is longer than 1, so each piece is one run of bytes.
+/// Splits along the file's first dimension longer than 1, so each chunk is contiguous in the file.
 void add_chunks(const SaveItem& item, uint64_t offset, std::vector<Chunk>& chunks) {
   if (item.bytes() == 0) return;
   const auto dims = stored_dims(item);

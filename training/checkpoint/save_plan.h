@@ -7,7 +7,7 @@
 // Which rank writes what, and where. Nothing here communicates.
 namespace shardwise::detail {
 
-/// One tensor of the files.
+/// One tensor as it is stored in a file.
 struct SaveItem {
   ModelTensor source;
   std::string stored;
@@ -19,7 +19,7 @@ struct SaveItem {
   int64_t bytes() const;
 };
 
-/// A few megabytes of one, which are gathered and written in one go.
+/// A few megabytes of a `SaveItem`, which are gathered and written at once.
 struct Chunk {
   const SaveItem* item;
   Slice slice;
@@ -37,8 +37,8 @@ struct WriterPlan {
 std::vector<SaveItem> list_items(const SaveContents& contents, Manifest& manifest);
 SaveItem whole_item(const ModelTensor& source, const std::string& stored, bool is_state);
 
-/// Deals the tensors out evenly by size, and notes their files in `manifest`. Tensors at the end
-/// that are `from_first_rank` may be left out on other ranks.
+/// Assigns the items to writers, balanced by size, and records their files in `manifest`. Trailing
+/// items that are `from_first_rank` may be missing on the other ranks.
 std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& items, int world_size,
                                      Manifest& manifest);
 

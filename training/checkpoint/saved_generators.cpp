@@ -63,7 +63,7 @@ void GeneratorLoader::load() const {
   if (is_exact_) return;
   TORCH_WARN(
       "load: the ranks had different random states, and the layout has changed. Each copy of ",
-      "the model goes on from one saved copy's state, or from a new seed.");
+      "the model resumes from one saved copy's state, or from a new seed.");
 }
 
 }  // namespace shardwise::detail

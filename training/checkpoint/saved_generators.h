@@ -3,7 +3,7 @@
 #include "safetensors/reader.h"
 #include "training/checkpoint/writer.h"
 
-// The default generators in a checkpoint: one state if all ranks have the same, else each rank's.
+// The RNG state in a checkpoint: one state if all ranks have the same, and otherwise each rank's.
 namespace shardwise::detail {
 
 /// All ranks call it.

@@ -9,7 +9,7 @@
 namespace shardwise::detail {
 namespace {
 
-/// What `rank` holds of the window along the split. The runs follow each other in its own part.
+/// The runs of `slice` that `rank` holds along the split dimension. They are adjacent in its shard.
 std::vector<Run> runs_within(const Split& split, int rank, const Slice& slice) {
   return clip_runs(runs_of(split, rank), slice.starts[split.dim], slice.lengths[split.dim]);
 }
@@ -35,7 +35,7 @@ at::Tensor own_part(const ModelTensor& tensor, const Slice& slice) {
 
 at::Tensor join_along(const at::Tensor& part, const Split& split, const Slice& slice, int root) {
   std::vector<int64_t> lengths;
-  std::map<int64_t, std::pair<int64_t, int64_t>> arrived;  // by place in the whole: offset, length
+  std::map<int64_t, std::pair<int64_t, int64_t>> arrived;  // start in the slice: offset, length
   int64_t offset = 0;
   for (int rank = 0; rank < split.group.size(); ++rank) {
     const auto runs = runs_within(split, rank, slice);

@@ -10,8 +10,8 @@ struct Slice {
   std::vector<int64_t> lengths;
 };
 
-/// That part of the whole tensor on the world rank `writer`, and an undefined tensor elsewhere. It
-/// comes from the replica that `writer` is part of. All ranks call it; the others return at once.
+/// Gathers `slice` on the world rank `writer`, from the replica that `writer` is part of. The other
+/// ranks get an undefined tensor. All ranks call it, and those of other replicas return at once.
 at::Tensor gather_slice(const ModelTensor& tensor, const Slice& slice, int writer,
                         const ProcessGroupManager& groups);
 

@@ -13,7 +13,7 @@ namespace shardwise::detail {
 void read_slices(const SafetensorsReader& reader, const TensorName& part, const at::Tensor& local,
                  const Placement& placement);
 
-/// One of the file's tensors, on the CPU. Throws `CheckpointError` if there is no such.
+/// One of the file's tensors, on the CPU. Throws `CheckpointError` if it is missing.
 at::Tensor read_whole(const SafetensorsReader& reader, const std::string& name);
 
 }  // namespace shardwise::detail

@@ -1,5 +1,6 @@
-// The ranks go in rounds. In each, every writer is sent one piece, and then all write side by side.
-// A rank whose disk has failed goes on sending its parts, so that all reach the next agreement.
+// A save runs in rounds. In each, one chunk is gathered on every writer, and then all writers write
+// in parallel. A rank whose disk has failed keeps taking part in the gathers, so that all ranks
+// reach the next `on_all_ranks`, which reports the error.
 
 #include "training/checkpoint/writer.h"
 
@@ -16,7 +17,7 @@
 namespace shardwise::detail {
 namespace {
 
-/// This rank's files. After a failure it does nothing, until `finish` throws that.
+/// The files that this rank writes. After a failed write it skips the rest, and `finish` throws.
 class RankFiles {
  public:
   void open(const std::filesystem::path& folder, const std::string& id, int writer,
@@ -81,7 +82,7 @@ void write_files(const std::filesystem::path& folder, const std::vector<SaveItem
   on_all_ranks(groups, [&] { files.finish(); });
 }
 
-/// Leaves tensors whose replicas differ to the first rank. Returns the warning, if any do.
+/// Makes rank 0 write the tensors whose replicas differ. Returns a warning if there are any.
 std::string assign_drifted_to_first_rank(std::vector<SaveItem>& items,
                                          const std::vector<ModelTensor>& sources,
                                          const ProcessGroupManager& groups) {
@@ -126,7 +127,8 @@ void write_checkpoint(const std::filesystem::path& folder, const SaveContents& c
     locked.emplace(folder, contents.is_export);
   });
   manifest.id = first_nonempty(is_first ? locked->id() : "", groups);
-  // After any other error, a rank may still be writing: its files are the next save's to remove.
+  // Clean up only after a `CheckpointError`. After any other error a rank may still be writing, so
+  // the next save removes its files.
   try {
     write_files(folder, items, manifest, groups);
     on_all_ranks(groups, [&] {

@@ -13,11 +13,11 @@ struct SaveContents {
   std::vector<ModelTensor> weights = {};
   TensorNames names = {};  // for the weights
   bool is_export = false;
-  /// The optimizer's tensors, which every rank lists alike.
+  /// The optimizer's tensors, in the same order on every rank.
   std::vector<ModelTensor> state = {};
   /// Whole tensors that only the first rank writes.
   std::map<std::string, at::Tensor> extras = {};
-  /// The index's part on the optimizer and the values. The rest is filled in.
+  /// The manifest's entries for the optimizer and the values. `write_checkpoint` fills in the rest.
   Manifest manifest = {};
 };
 

@@ -75,7 +75,7 @@ GradientKind gradient_kind(const at::Tensor& parameter) {
 
 std::vector<GradientKind> all_reduce_kinds(std::vector<GradientKind> local, const Group& data) {
   const CallScope caller("which parameters have gradients");
-  // A tensor that owns its memory: a failed call may write to it after we have gone.
+  // Cloned, because a failed call may still write to the tensor after this function has returned.
   const at::Tensor all = at::from_blob(local.data(), {std::ssize(local)}, at::kByte).clone();
   all_reduce_(all, data, ReduceOp::Max);
   std::copy_n(static_cast<const GradientKind*>(all.data_ptr()), local.size(), local.begin());

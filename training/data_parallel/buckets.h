@@ -11,7 +11,7 @@ namespace shardwise::detail {
 
 using Parameters = std::vector<ModelTensor>;
 
-/// What a parameter's gradient is like. Where ranks differ, the greatest counts.
+/// The kind of a parameter's gradient. If the ranks have different kinds, the greatest applies.
 enum class GradientKind : uint8_t {
   None,
   Sparse,
@@ -26,14 +26,15 @@ GradientKind gradient_kind(const at::Tensor& parameter);
 /// The greatest of every rank's `local`, for each parameter.
 std::vector<GradientKind> all_reduce_kinds(std::vector<GradientKind> local, const Group& data);
 
-/// Dense gradients that travel as one message.
+/// Dense gradients that are flattened and all-reduced together.
 class Bucket {
  public:
   /// Cuts the parameters that are `wanted` into buckets, in the order in which backward is likely
   /// to finish them: last parameter first.
   ///
-  /// A bucket holds one dtype and one placement. Gloo's rounding depends on a value's offset, so
-  /// this keeps a replicated value at one offset on every rank, whatever its neighbours' shards.
+  /// A bucket holds one dtype and one placement. Gloo's rounding depends on a value's offset in the
+  /// buffer. Keeping shards of uneven size out of the bucket gives a replicated value the same
+  /// offset, and so the same rounding, on every rank.
   static std::vector<Bucket> plan(const Parameters& parameters, const std::vector<bool>& wanted,
                                   int64_t bucket_bytes);
 

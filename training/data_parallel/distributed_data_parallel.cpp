@@ -1,8 +1,9 @@
-// Buckets go in one order on every rank: each as soon as it and all before it are ready, and the
-// rest when backward ends. Only then do the ranks compare which gradients exist, so a parameter
-// that some rank never used costs no waiting in between. Gradients stay local until that point,
-// and whatever the buckets got wrong (a sparse gradient, or one that changed after it was sent) is
-// averaged from them afterwards. Without overlap there are no such buckets, and so all are.
+// Every rank all-reduces its buckets in the same order. A bucket starts as soon as it and all
+// earlier ones are ready, and the rest start when backward ends. Only then do the ranks compare
+// which gradients exist, so a parameter that some rank never used causes no wait during backward.
+// Until then, each `grad` keeps its local value. A gradient that the buckets did not average
+// correctly (a sparse one, or one that changed after it was sent) is averaged from those local
+// values afterwards. Without overlap no bucket starts early, so all are averaged that way.
 
 #include "shardwise/training/distributed_data_parallel.h"
 
@@ -31,7 +32,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     size_t index;
   };
 
-  /// One backward pass. The autograd engine owns it, so a pass that throws takes it along.
+  /// The state of one backward pass. The autograd engine owns it, and frees it if the pass throws.
   struct BackwardPass {
     std::vector<bool> ready;
     std::vector<bool> sent;
@@ -69,7 +70,8 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     return pass;
   }
 
-  /// Follows parameters that were frozen, thawed, cast or moved, or turned out to be sparse.
+  /// Plans the buckets again if parameters were frozen, unfrozen, cast, moved or found
+  /// to be sparse.
   void replan(bool force) {
     PlanKey now;
     std::vector<bool> wanted;
@@ -146,7 +148,8 @@ DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessG
   }
   detail::check_same_model(parameters, groups.data());
 
-  // A channel of its own: ranks may start a bucket before or after the model's own calls on `data`.
+  // The buckets need their own communicator, because one rank may start a bucket before a call that
+  // the model makes on `data`, and another rank after it.
   reducer_->group = detail::duplicate_group(groups.data(), "data (gradient buckets)");
   reducer_->bucket_bytes = bucket_bytes;
   reducer_->sparse.resize(parameters.size());

@@ -16,7 +16,7 @@ struct DataSampler::State {
   int ranks;
   std::optional<uint64_t> seed;
   Position position = {};
-  bool asked = false;     // since the position was set
+  bool asked = false;     // whether `next` was called since the position was set
   at::Tensor order = {};  // of this epoch, once it is needed
 
   size_t index_at(int64_t place) {
@@ -73,7 +73,7 @@ void DataSampler::seek(Position position) {
   if (position.epoch < 0 || position.sample < 0 || position.sample > state_->samples) {
     throw Error(detail::concat("DataSampler: there is no sample ", position.sample, " of epoch ",
                                position.epoch, " in ", state_->samples,
-                               " samples; resume with the dataset that was saved with"));
+                               " samples; resume with the same dataset as when it was saved"));
   }
   state_->position = position;
   state_->position = this->position();

@@ -15,7 +15,8 @@ namespace {
 using at::Tensor;
 using torch::optim::AdamWOptions;
 
-/// A GPU takes this many values in one launch. It bounds the float32 copies of 16-bit gradients.
+/// About how many values go into one fused call on a GPU. This limits the memory for the float32
+/// copies of 16-bit gradients.
 constexpr int64_t kBatchValues = 1 << 26;
 
 /// `x` with the dtype, device and strides of `like`; zeros if it is undefined. The fused kernel
@@ -32,7 +33,8 @@ Tensor laid_out_as(const Tensor& x, const Tensor& like) {
   return same ? x : at::empty_like(like).copy_(x);
 }
 
-/// The tensor that the kernel updates: the parameter itself where that will do.
+/// The tensor that the kernel updates: the master weights of a 16-bit parameter, and otherwise the
+/// parameter itself, or a contiguous copy if it is not dense.
 Tensor working_copy(const Tensor& parameter, AdamWParamState& state) {
   const auto wide = at::toOpMathType(parameter.scalar_type());
   if (wide == parameter.scalar_type()) {
@@ -40,8 +42,8 @@ Tensor working_copy(const Tensor& parameter, AdamWParamState& state) {
     return parameter.is_non_overlapping_and_dense() ? parameter : parameter.contiguous();
   }
   Tensor fresh = parameter.to(wide);
-  // A master value that no longer rounds to its parameter is out of date. Values are compared
-  // since loading a tensor does not always change its version.
+  // A master weight that no longer rounds to its parameter is out of date. The values are compared
+  // because loading a tensor does not always bump its version counter.
   if (state.master().defined()) {
     const Tensor master = laid_out_as(state.master(), fresh);
     at::where_out(fresh, master.to(parameter.scalar_type()).eq(parameter), master, fresh);

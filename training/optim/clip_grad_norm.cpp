@@ -13,7 +13,7 @@
 namespace shardwise {
 namespace {
 
-/// Whether this rank holds the first replica of its part, which is the one that counts.
+/// Whether this rank holds the first replica of its shard. Only that one counts towards the norm.
 bool is_first_replica(const Placement& placement, const ProcessGroupManager& groups) {
   const int rank = groups.world().rank();
   return detail::Replicas(placement, groups).first_holder(rank) == rank;
@@ -43,7 +43,7 @@ double clip_grad_norm(ModuleRef model, const ProcessGroupManager& groups, double
     const at::Tensor values = gradient.is_sparse() ? gradient.coalesce().values() : gradient;
     if (values.numel() == 0) continue;
     const at::Tensor norm = norm_of(values, p).to(groups.device());
-    // Another replica adds nothing, unless it alone has overflowed: then this is NaN.
+    // Other replicas add 0. If one of them is not finite, `norm * 0` is NaN, and so is the total.
     norms.push_back(is_first_replica(entry.placement, groups) ? norm : norm * 0);
   }
 

@@ -67,8 +67,8 @@ std::string GradientDiagnosis::explain_scale(double scale) const {
       scale > 1 ? rounded(scale) + " times too large" : rounded(1 / scale) + " times too small";
   if (!summed_twice.empty()) {
     return concat(size, ": summed twice over ", join(summed_twice, " or "),
-                  ". Where all ranks go on alike, use reduce_from and gather_from, not their "
-                  "_with_grad forms, and no SharedWeights or second copy_to");
+                  ". If all ranks do the same with the result, use reduce_from and gather_from, "
+                  "not their _with_grad forms, and no SharedWeights or second copy_to");
   }
   std::vector<std::string> causes;
   if (!not_summed.empty()) {
@@ -117,10 +117,11 @@ std::string GradientDiagnosis::problem(const ModelTensor& parameter, const Tenso
   const double scale = total(found * expected, placement) / (size * size);
   if (scale > 0 && norm(found - scale * expected) <= allowed * scale) return explain_scale(scale);
   return concat("is off by ", rounded(100 * distance / size), "%",
-                loss_is_right_ ? ": a later step has the wrong backward. Where ranks go on "
-                                 "differently, use copy_to and all_gather_with_grad; where they go "
-                                 "on alike, reduce_from and gather_from"
-                               : ", as the loss is wrong");
+                loss_is_right_
+                    ? ": a later step has the wrong backward. If each rank does something "
+                      "different with a tensor, use copy_to and all_gather_with_grad; if all do "
+                      "the same, use reduce_from and gather_from"
+                    : ", as the loss is wrong");
 }
 
 std::string find_repeated_bias(const std::vector<ModelTensor>& parameters,

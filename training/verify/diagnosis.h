@@ -12,7 +12,7 @@ namespace shardwise::detail {
 /// Compares a model's gradients with its twin's. All ranks call it, and get the same texts.
 class GradientDiagnosis {
  public:
-  /// The problem of a gradient that differs, but by no more than rounding may leave of a zero.
+  /// What `problem` returns if a gradient differs, but only by as much as rounding noise.
   static constexpr const char* kTooSmall = "too small";
 
   /// `largest` is the greatest norm of any of the twin's gradients.
@@ -33,9 +33,10 @@ class GradientDiagnosis {
   bool loss_is_right_;
 };
 
-/// Looks for biases that were added on every rank before a sum: those for which the twin has the
-/// wrong loss too once they are multiplied by a group's size. Returns what it found as advice, or
-/// nothing. `parameters` are the split model's, and `twin` their counterparts.
+/// Looks for a bias that every rank adds before an all-reduce, so that it counts once for each
+/// rank. A bias is the culprit if multiplying it by a group's size gives the twin the same
+/// wrong loss. Returns advice, or an empty string. `parameters` are the split model's, and
+/// `twin` the twin's.
 std::string find_repeated_bias(const std::vector<ModelTensor>& parameters,
                                const std::vector<ModelTensor>& twin,
                                const std::function<bool()>& twin_has_the_loss,

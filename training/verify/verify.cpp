@@ -47,8 +47,8 @@ std::string find_shape_mismatch(const std::vector<ModelTensor>& split,
   return {};
 }
 
-/// A bias of zeros hides that it is added twice, and a weight of zeros hides every gradient before
-/// it. So those get other values first.
+/// Copies the split model's values into the twin. All-zero parameters get random values first: a
+/// zero bias would hide that it is added twice, and a zero weight would zero all earlier gradients.
 void copy_weights(const std::vector<ModelTensor>& split, const std::vector<ModelTensor>& twin) {
   const auto generator = at::detail::createCPUGenerator(1);
   for (size_t i = 0; i < split.size(); ++i) {
@@ -135,8 +135,7 @@ class Verification {
     if (!first_nonempty(usable ? "" : "unusable", groups_).empty()) {
       throw Error(
           "verify: compute_loss must return one number that needs a gradient, on every rank; plain "
-          "collectives "
-          "detach, so use the primitives");
+          "collectives detach, so use the primitives");
     }
     return loss;
   }
@@ -237,7 +236,7 @@ std::string VerifyReport::str() const {
                           " gradients are those of one process.\n") +
            unsure;
   }
-  // A mistake spoils all that comes before it in the forward pass, so the last name is nearest.
+  // A mistake corrupts the gradients of all earlier layers, so the last name is closest to it.
   std::vector<std::pair<std::string, std::vector<std::string>>> kinds;
   for (const Finding& finding : findings) {
     auto same = std::find_if(kinds.begin(), kinds.end(),

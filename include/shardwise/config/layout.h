@@ -17,15 +17,16 @@ struct PlanEntry {
   std::string style;    ///< "column", "row" or "vocab".
   /// The group that splits the layers: a mode, an axis or a named group.
   std::string group = "tensor";
-  /// Column and row: the split dimension is this many equal pieces that are never cut.
+  /// Column and row: the split dimension has this many equal pieces, such as attention heads. No
+  /// piece is divided between ranks.
   std::optional<int64_t> pieces = {};
-  /// Column: the weight is fused from parts in these proportions.
+  /// Column: the weight is fused from parts in these proportions, such as q, k and v.
   std::vector<int64_t> segments = {};
   /// A column layer's input, or a row or vocab layer's output, is split along this dimension.
   std::optional<int64_t> sequence_dim = {};
   /// Column: give every rank the whole output.
   std::optional<bool> gather_output = {};
-  /// Row: the input is this rank's part. If false, it is whole.
+  /// Row: the input is this rank's shard. If false, every rank passes the whole input.
   std::optional<bool> input_is_parallel = {};
   /// A plan cannot add or drop a bias, so this must be what the layer has.
   std::optional<bool> bias = {};
@@ -39,7 +40,7 @@ using Plan = std::vector<PlanEntry>;
 ///     auto layout = sw::Layout::from_file("layout.yaml");
 ///     sw::Layout in_code{.tensor = 2};
 struct Layout {
-  /// As a size: take the ranks that are left.
+  /// As a size: whatever makes the sizes multiply to the number of ranks.
   static constexpr int64_t kAuto = -1;
   /// As `timeout_seconds`: wait for live ranks without limit.
   static constexpr double kNever = std::numeric_limits<double>::infinity();
@@ -50,7 +51,7 @@ struct Layout {
   std::optional<int64_t> model = {};
   /// Ranks that split a layer. Unset: model / axes, or 1.
   std::optional<int64_t> tensor = {};
-  /// Further axes inside `model`, fastest first.
+  /// Further axes inside `model`. The first varies fastest as the rank number rises.
   std::vector<std::pair<std::string, int64_t>> axes = {};
   /// Named unions of axes; "data", "model" and "tensor" may be among them.
   std::map<std::string, std::vector<std::string>> groups = {};
@@ -58,15 +59,16 @@ struct Layout {
   std::string backend = "auto";
   /// "auto", "cpu", "cuda" or "cuda:N".
   std::string device = "auto";
-  /// Let several ranks use one GPU. That is for tests: the ranks take turns on it.
+  /// Let several ranks use one GPU. This is for tests: the ranks compete for its time.
   bool share_gpus = false;
   /// The longest that a rank waits for another.
   double timeout_seconds = 600;
   /// Sum 16-bit floats in float32 and round once. If false, a transport may round at every step.
   bool reduce_in_float32 = true;
-  /// Compare each collective call between ranks first.
+  /// Check that all ranks make the same collective call, and throw `MismatchError` if they do not.
   bool check_calls = true;
-  /// On Gloo and NCCL, let column layers and `DistributedDataParallel` send while they compute.
+  /// On Gloo and NCCL, overlap communication with computation, in column layers
+  /// and in `DistributedDataParallel`.
   bool overlap = true;
   /// Which layers to split, and how. Nothing is split until it is passed to `parallelize`.
   Plan plan = {};

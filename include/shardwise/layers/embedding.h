@@ -12,9 +12,9 @@
 
 namespace shardwise {
 
-/// A table whose rows are divided evenly among a group. Each rank looks up the ids that it holds,
-/// and the results are summed. It takes every stock option, and its initial values are the slices
-/// of `torch::nn::Embedding`'s under the same seed.
+/// An embedding table whose rows are split evenly over a group. Each rank looks up the ids whose
+/// rows it holds, and the results are all-reduced. It takes every stock option. Under the same
+/// seed, its shards are slices of the initial values that `torch::nn::Embedding` would have.
 ///
 ///     sw::VocabParallelEmbedding tokens(torch::nn::EmbeddingOptions(50257, 768), groups.tensor());
 ///     sw::Embedding dense(50257, 768);  // whole, until `parallelize` splits it
@@ -22,26 +22,26 @@ class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
                       public Sharded,
                       public detail::Labelled {
  public:
-  /// With `sequence_dim`, the output leaves split evenly along that dimension.
+  /// With `sequence_dim`, the output is reduce-scattered along that dimension, into even shards.
   explicit EmbeddingImpl(torch::nn::EmbeddingOptions options, const Group& group = {},
                          std::optional<int64_t> sequence_dim = std::nullopt);
   /// A whole table of `[rows, width]`, split over `group`, with the default options.
   EmbeddingImpl(int64_t rows, int64_t width, const Group& group = {})
       : EmbeddingImpl({rows, width}, group) {}
   EmbeddingImpl(const EmbeddingImpl&) = default;
-  /// Keeps `weight` the same tensor, so that a tie survives a parent's `clone()`.
+  /// Assigns to `weight` in place, so that tied weights stay tied when a parent is cloned.
   EmbeddingImpl& operator=(const EmbeddingImpl& other);
   ~EmbeddingImpl() override = default;
 
-  /// Registers a new `weight`: this rank's rows of the options' `_weight`, or else drawn values.
+  /// Registers a new `weight`: this rank's rows of the options' `_weight`, or else random values.
   void reset() override;
   /// Prints the whole table's sizes, the group and the partition.
   void pretty_print(std::ostream& stream) const override;
-  /// `torch::save` writes this rank's rows, and notes which they are.
+  /// `torch::save` writes this rank's rows, and records which rows they are.
   void save(torch::serialize::OutputArchive& archive) const override;
-  /// `torch::load` takes only the same rows, and otherwise throws `CheckpointError`.
+  /// `torch::load` throws `CheckpointError` unless the archive holds this rank's rows.
   void load(torch::serialize::InputArchive& archive) override;
-  /// Draws the values that `torch::nn::Embedding` would, and keeps this rank's.
+  /// Draws the values that `torch::nn::Embedding` would, and keeps this rank's rows.
   void reset_parameters();
   /// Every rank of the group passes the same ids. One that is out of range is an error.
   at::Tensor forward(const at::Tensor& ids);
@@ -74,7 +74,7 @@ class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
 };
 /// A drop-in for `torch::nn::Embedding` that a plan can split.
 TORCH_MODULE(Embedding);
-/// The same layer, made with its group.
+/// Megatron-LM's name for an `Embedding` that is constructed with a group.
 using VocabParallelEmbedding = Embedding;
 /// The module behind `VocabParallelEmbedding`.
 using VocabParallelEmbeddingImpl = EmbeddingImpl;

@@ -6,15 +6,16 @@
 
 namespace shardwise::detail {
 
-/// What a layer is called in errors, traces and the comparison of calls. No two layers that were
-/// built on one group have the same, and a layer has the same on every rank.
+/// A layer's name in errors, traces and call signatures. It is unique among the layers that were
+/// built on one group, and the same on every rank.
 class Label {
  public:
   Label() = default;
-  /// "KIND #2", for the second of its kind on `group`.
+  /// The label is "KIND #2" for the second layer of its kind on `group`.
   Label(std::string kind, const Group& group);
 
-  /// Makes it "KIND `PATH`". All ranks call it, so it no longer matters what else each has built.
+  /// Changes the label to "KIND `PATH`", which does not depend on the other layers that a rank has
+  /// built. All ranks must call it.
   void set_path(const std::string& path);
   const std::string& text() const { return text_; }
 
@@ -23,7 +24,7 @@ class Label {
   Group group_;
   std::string text_;
   std::string path_;
-  const Label* path_owner_ = nullptr;  // which label got `path_`: a clone needs a number of its own
+  const Label* path_owner_ = nullptr;  // differs from `this` in a copy, which needs its own number
 };
 
 /// A layer that has a label.

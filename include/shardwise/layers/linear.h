@@ -29,13 +29,15 @@ struct ColumnParallelLinearOptions {
   TORCH_ARG(int64_t, out_features);
   /// Whether the layer adds a bias.
   TORCH_ARG(bool, bias) = true;
-  /// Give every rank the whole output, not its own part.
+  /// All-gather the output, so that every rank gets all of it and not only its shard.
   TORCH_ARG(bool, gather_output) = false;
-  /// The outputs are this many equal pieces that are never cut, such as key/value heads.
+  /// The outputs form this many equal pieces, such as key/value heads. No piece is divided between
+  /// ranks, so each rank gets a whole number of them.
   TORCH_ARG(std::optional<int64_t>, pieces) = std::nullopt;
-  /// The weight is fused from parts in these proportions, each cut into the same pieces.
+  /// The weight is fused from parts in these proportions, such as q, k and v. Each part is split
+  /// separately, into the same number of pieces.
   TORCH_ARG(std::vector<int64_t>, segments) = {};
-  /// The input arrives split along this dimension, and is gathered first.
+  /// Sequence parallelism: the input is split along this dimension, and is all-gathered first.
   TORCH_ARG(std::optional<int64_t>, sequence_dim) = std::nullopt;
 };
 
@@ -51,11 +53,12 @@ struct RowParallelLinearOptions {
   TORCH_ARG(int64_t, out_features);
   /// Whether the layer adds a bias.
   TORCH_ARG(bool, bias) = true;
-  /// The input is this rank's part, as a column layer leaves it. If false, it is whole.
+  /// The input is this rank's shard, such as a column layer's output. If false, it is whole.
   TORCH_ARG(bool, input_is_parallel) = true;
-  /// The inputs are this many equal pieces that are never cut. Give the column layer's number.
+  /// The inputs form this many equal pieces, none of which is divided between ranks. Use the same
+  /// number as in the column layer before it.
   TORCH_ARG(std::optional<int64_t>, pieces) = std::nullopt;
-  /// The output leaves split evenly along this dimension.
+  /// Sequence parallelism: the output is reduce-scattered along this dimension, into even shards.
   TORCH_ARG(std::optional<int64_t>, sequence_dim) = std::nullopt;
 };
 
@@ -79,21 +82,22 @@ struct LinearSpec {
 
 }  // namespace detail
 
-/// What the drop-in, column and row layers all are: a local weight and bias, and how they are
-/// split.
+/// The base of the dense, column and row layers: a local weight and bias, and how they are split.
 class LinearBase : public Sharded, public detail::Labelled {
  public:
-  /// This rank's part of the `[out, in]` weight.
+  /// This rank's shard of the `[out, in]` weight.
   at::Tensor weight;
-  /// This rank's part of a column layer's bias, or all of a row layer's. Undefined without one.
+  /// This rank's shard of a column layer's bias, or all of a row layer's. Undefined if
+  /// there is none.
   at::Tensor bias;
 
-  /// Draws the values that `torch::nn::Linear` would, and keeps this rank's.
+  /// Draws the values that `torch::nn::Linear` would, and keeps this rank's shards.
   void reset_parameters();
-  /// `vocab_parallel_cross_entropy` of a column or dense layer's output, made a few hundred rows at
-  /// a time, so that the logits never exist all at once. `target` has one class for each row of the
-  /// whole input, which is kept for backward. Unless `reduction` is none, it makes the gradients as
-  /// it goes, so call it under `NoGradGuard` if no backward pass will follow.
+  /// Fuses a column or dense layer with `vocab_parallel_cross_entropy`. It computes the logits a
+  /// few hundred rows at a time, so they never all exist at once. `target` has one class index for
+  /// each row of the whole input, and the whole input is saved for backward. Unless `reduction` is
+  /// none, the forward pass also computes the gradients, so call it under `NoGradGuard` if no
+  /// backward pass will follow.
   ///
   ///     auto loss = head->cross_entropy(hidden, targets);
   at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& target,
@@ -115,10 +119,10 @@ class LinearBase : public Sharded, public detail::Labelled {
   }
   /// Makes the parameters in `module`, which is this layer.
   void build(torch::nn::Module& module);
-  /// Takes `other`'s state, but keeps a tied `weight` the same tensor.
+  /// Copies `other`'s state. A tied `weight` is assigned in place, so that it stays tied.
   void assign(const LinearBase& other);
   void tie(const Embedding& embedding);
-  /// Cuts a dense layer down to `spec`.
+  /// Shards a dense layer in place, as `spec` says.
   void reshape(detail::LinearSpec spec);
   at::Tensor compute(const at::Tensor& input);
   void print(std::ostream& stream) const;
@@ -134,12 +138,13 @@ class LinearBase : public Sharded, public detail::Labelled {
   std::optional<std::weak_ptr<EmbeddingImpl>> tied_to_;
 };
 
-/// `LinearBase` as a `torch::nn` module. Each form declares its own `forward`, or `Sequential::at`
-/// would not compile for it.
+/// `LinearBase` as a `torch::nn` module. Each derived class declares its own `forward`, because
+/// `Sequential::at` does not compile with an inherited one.
 template <typename Derived>
 class LinearModule : public torch::nn::Cloneable<Derived>, public LinearBase {
  public:
-  /// A parent's `clone()` assigns to the children that its `reset()` made and tied.
+  /// Keeps a tied `weight` tied. A parent's `clone()` first calls `reset()`, which makes and ties
+  /// the children, and then assigns to them.
   LinearModule& operator=(const LinearModule& other) {
     if (this == &other) return *this;
     torch::nn::Cloneable<Derived>::operator=(other);
@@ -149,22 +154,22 @@ class LinearModule : public torch::nn::Cloneable<Derived>, public LinearBase {
   }
   ~LinearModule() override = default;
 
-  /// Registers a new `weight` and `bias`, and draws them unless a `SkipInit` lives.
+  /// Registers a new `weight` and `bias`, and initializes them unless a `SkipInit` is active.
   void reset() override { build(*this); }
-  /// Prints the whole layer's sizes, the group, the partition and how the ends are split.
+  /// Prints the whole layer's sizes, the group, the partition and how input and output are split.
   void pretty_print(std::ostream& stream) const override { print(stream); }
-  /// `torch::save` writes this rank's shards, and notes which they are.
+  /// `torch::save` writes this rank's shards, and records which shards they are.
   void save(torch::serialize::OutputArchive& archive) const override {
     torch::nn::Module::save(archive);
     note_part(archive);
   }
-  /// `torch::load` takes only the same shards, and otherwise throws `CheckpointError`.
+  /// `torch::load` throws `CheckpointError` unless the archive holds this rank's shards.
   void load(torch::serialize::InputArchive& archive) override {
     check_part(archive, *this);
     torch::nn::Module::load(archive);
   }
-  /// Makes `weight` the embedding's own tensor, which must be split alike. For clones to be tied
-  /// too, make the two children of one module, and call this in its `reset()`.
+  /// Ties `weight` to the embedding's, which must be split in the same way. For clones to be tied
+  /// too, make both layers children of one module, and call this in its `reset()`.
   void tie_weight(const Embedding& embedding) {
     tie(embedding);
     this->parameters_["weight"] = weight;
@@ -191,11 +196,11 @@ class LinearImpl : public LinearModule<LinearImpl> {
                       Group()}),
         options(options) {}
 
-  /// Becomes that column layer in place, keeping its values. Call it before the first use.
+  /// Turns this into a column layer in place, keeping its values. Call it before the first use.
   void split(const ColumnParallelLinearOptions& as, const Group& group) { reshape({as, group}); }
   /// The same, for a row layer.
   void split(const RowParallelLinearOptions& as, const Group& group) { reshape({as, group}); }
-  /// As `torch::nn::Linear`'s, or as that of the layer that it has become.
+  /// Acts as `torch::nn::Linear` does or, after `split`, as the column or row layer does.
   at::Tensor forward(const at::Tensor& input) { return compute(input); }
 
   /// What the layer was made with.
@@ -204,21 +209,21 @@ class LinearImpl : public LinearModule<LinearImpl> {
 /// The holder of a `LinearImpl`: a drop-in for `torch::nn::Linear` that a plan can split.
 TORCH_MODULE(Linear);
 
-/// A linear layer whose outputs are split: each rank computes its own part of them from the whole
-/// input. Its initial values are the slices of `torch::nn::Linear`'s under the same seed.
+/// A linear layer whose output features are split: each rank computes its shard of them from the
+/// whole input. Under the same seed, its initial values are slices of `torch::nn::Linear`'s.
 ///
 ///     sw::ColumnParallelLinear up(width, 4 * width, groups.tensor());
-///     auto part = up(x);  // [..., this rank's part of 4 * width]
+///     auto part = up(x);  // [..., this rank's shard of 4 * width]
 class ColumnParallelLinearImpl : public LinearModule<ColumnParallelLinearImpl> {
  public:
   /// With the default options. The sizes are the whole layer's.
   ColumnParallelLinearImpl(int64_t in_features, int64_t out_features, const Group& group)
       : ColumnParallelLinearImpl({in_features, out_features}, group) {}
-  /// Makes this rank's part, without communicating. Throws `ConfigError` if the options do not fit.
+  /// Makes this rank's shard without communicating. Throws `ConfigError` if the options do not fit.
   ColumnParallelLinearImpl(const ColumnParallelLinearOptions& options, const Group& group)
       : LinearModule({options, group}), options(options) {}
 
-  /// `[..., in]` to `[..., this rank's part of out]`, unless the options say otherwise.
+  /// `[..., in]` to `[..., this rank's shard of out]`, unless the options say otherwise.
   at::Tensor forward(const at::Tensor& input) { return compute(input); }
 
   /// What the layer was made with.
@@ -227,8 +232,8 @@ class ColumnParallelLinearImpl : public LinearModule<ColumnParallelLinearImpl> {
 /// The holder of a `ColumnParallelLinearImpl`, whose outputs are split.
 TORCH_MODULE(ColumnParallelLinear);
 
-/// A linear layer whose inputs are split: the ranks' partial products are summed, and the bias is
-/// added once. Its initial values are the slices of `torch::nn::Linear`'s under the same seed.
+/// A linear layer whose input features are split: the ranks' partial sums are all-reduced, and the
+/// bias is added once. Under the same seed, its initial values are slices of `torch::nn::Linear`'s.
 ///
 ///     sw::RowParallelLinear down(4 * width, width, groups.tensor());
 ///     auto y = down(torch::gelu(up(x)));  // [..., width], the same on every rank
@@ -237,11 +242,11 @@ class RowParallelLinearImpl : public LinearModule<RowParallelLinearImpl> {
   /// With the default options. The sizes are the whole layer's.
   RowParallelLinearImpl(int64_t in_features, int64_t out_features, const Group& group)
       : RowParallelLinearImpl({in_features, out_features}, group) {}
-  /// Makes this rank's part, without communicating. Throws `ConfigError` if the options do not fit.
+  /// Makes this rank's shard without communicating. Throws `ConfigError` if the options do not fit.
   RowParallelLinearImpl(const RowParallelLinearOptions& options, const Group& group)
       : LinearModule({options, group}), options(options) {}
 
-  /// `[..., this rank's part of in]` to `[..., out]`, unless the options say otherwise.
+  /// `[..., this rank's shard of in]` to `[..., out]`, unless the options say otherwise.
   at::Tensor forward(const at::Tensor& input) { return compute(input); }
 
   /// What the layer was made with.

@@ -14,16 +14,16 @@ namespace shardwise {
 /// would then step twice.)
 std::vector<at::Tensor> parameters(ModuleRef model);
 
-/// Gives every replica of each parameter and buffer the first replica's values, in place. Within
-/// each copy of the model, ranks also get the first rank's generator state. All ranks call it.
+/// Broadcasts each parameter and buffer from its first replica to the others, in place. Within each
+/// copy of the model, it also broadcasts the first rank's RNG state. All ranks call it.
 void sync_parameters(ModuleRef model, const ProcessGroupManager& groups);
 
 /// Throws `MismatchError` on all ranks, naming the tensor and the rank, if a replica of a parameter
 /// or buffer differs from the first by more than `tolerance`. With 0 the bits must be equal.
 void check_replicas(ModuleRef model, const ProcessGroupManager& groups, double tolerance = 0);
 
-/// Copies of the whole parameters, then buffers, under the one-process model's names. A tied
-/// tensor stands under each of its names. All ranks call it, and all get the result.
+/// Unsharded copies of the parameters, then the buffers, under the one-process model's names. A
+/// tied tensor appears under each of its names. All ranks call it, and all get the result.
 torch::OrderedDict<std::string, at::Tensor> full_state(ModuleRef model,
                                                        const ProcessGroupManager& groups);
 

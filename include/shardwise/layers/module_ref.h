@@ -14,7 +14,7 @@ namespace shardwise {
 /// own the module.
 class ModuleRef {
  public:
-  /// From a module, wherever it lives.
+  /// From a module, which may be on the stack.
   ModuleRef(const torch::nn::Module& module) : module_(&module) {}
   /// From a holder, such as `torch::nn::Sequential`.
   template <typename Impl>

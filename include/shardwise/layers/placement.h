@@ -17,23 +17,25 @@ struct Split {
   int64_t dim;
   /// Each rank's length along `dim`.
   Partition partition;
-  /// The ranks that hold the parts, in the order of `partition`.
+  /// The ranks that hold the shards, in the order of `partition`.
   Group group;
-  /// For a fused tensor (q/k/v): the proportions of its parts. Each part is divided on its own,
-  /// and a rank holds its share of each, one after another.
+  /// For a fused tensor (q/k/v): the proportions of its parts. Each part is split separately, and a
+  /// rank's shard is its slices of all parts, concatenated.
   std::vector<int64_t> segments = {};
 };
 
 /// How a tensor is divided. It is replicated over every axis that no split covers.
 using Placement = std::vector<Split>;
 
-/// A module that holds shards derives from this, so that whole-model calls know of them.
+/// Derive a module that holds shards from this class, so that calls such as `save` and
+/// `clip_grad_norm` know how its tensors are split.
 ///
 ///     std::map<std::string, sw::Placement> placements() const override {
 ///       return {{"table", {{0, rows, group}}}};
 ///     }
 struct Sharded {
-  /// By the name of the parameter or buffer, which may reach into a child: "conv.weight".
+  /// The placement of each sharded parameter or buffer, by its name. A name may refer to a child's
+  /// tensor, such as "conv.weight".
   virtual std::map<std::string, Placement> placements() const = 0;
 
   Sharded() = default;
@@ -42,10 +44,10 @@ struct Sharded {
   virtual ~Sharded() = default;
 };
 
-/// A detached copy of this rank's part of `whole`. It does not communicate.
+/// A detached copy of this rank's shard of `whole`. It does not communicate.
 at::Tensor local_part(const at::Tensor& whole, const Placement& placement);
 
-/// The whole tensor, detached, from each rank's part. A collective call on each split's group.
+/// All-gathers the shards into a detached whole tensor. All ranks of each split's group call it.
 at::Tensor whole_tensor(const at::Tensor& local, const Placement& placement);
 
 }  // namespace shardwise

@@ -21,11 +21,12 @@ class ShardedWeight {
 
   /// This rank's shard of a `[rows, columns]` weight, without values.
   at::Tensor empty_shard(int64_t rows, int64_t columns) const;
-  /// Takes `split` from now on, and cuts the whole `weight` and `bias` down to this rank's shards,
-  /// in place. Throws `ConfigError`, and changes nothing, if the weight is shared over that group.
+  /// Adopts `split`, and replaces the whole `weight` and `bias` by this rank's shards, in
+  /// place. Throws `ConfigError`, and changes nothing, if the weight is in `SharedWeights`
+  /// over that group.
   void shard(Split split, const at::Tensor& weight, const at::Tensor& bias = {});
 
-  /// If a `SkipInit` lives, marks the tensors as unfilled and returns true.
+  /// If a `SkipInit` is active, marks the tensors as unfilled and returns true.
   bool skip_init(const at::Tensor& weight, const at::Tensor& bias = {});
   bool is_filled(const at::Tensor& weight, const at::Tensor& bias = {}) const;
   /// Throws `InvalidArgument` unless they are filled. After it has passed once, it reads no value.

@@ -32,7 +32,7 @@ class SharedWeightsImpl : public Stock {
     return std::make_shared<SharedWeightsImpl>(dynamic_cast<Stock&>(*Stock::clone(device)), group_);
   }
 
-  /// Gives every rank of the group the first rank's parameters and buffers, in place.
+  /// Broadcasts the parameters and buffers from the group's first rank, in place.
   void sync() { detail::sync_shared_weights(*this, group_); }
 
   /// The group over which gradients are summed.
@@ -42,11 +42,12 @@ class SharedWeightsImpl : public Stock {
   Group group_;
 };
 
-/// A module whose input differs across a model axis (sequence shards, image tiles) while its
-/// weights do not. Their gradients are summed over the group as they arrive. Names gain no prefix.
+/// Wraps a module whose weights are replicated, but whose input differs across a model axis, such
+/// as sequence shards or image tiles. Each weight's gradient is all-reduced over the group during
+/// backward. The parameters keep their names.
 ///
-/// Every rank must run it, on an empty tensor if need be. It suits modules that treat the split
-/// positions independently. A parameter that is also used on replicated input takes `copy_to`.
+/// Every rank must run it, on an empty tensor if need be. It suits modules that treat each token or
+/// pixel independently. If a parameter is also used on replicated input, use `copy_to` instead.
 ///
 ///     sw::SharedWeights<torch::nn::LayerNorm> norm(torch::nn::LayerNorm(options), group);
 template <typename Holder>

@@ -2,9 +2,9 @@
 
 namespace shardwise {
 
-/// While one lives, the linear and embedding layers that this thread builds draw no values and
-/// leave their memory untouched, so a model too large for one rank can be built, split and then
-/// loaded. Using a layer that was never filled is an error.
+/// A guard under which the linear and embedding layers that this thread builds are not initialized,
+/// and leave their memory untouched. A model that is too large for one rank can thus be built,
+/// split and then loaded. Using a layer that was never filled is an error.
 ///
 ///     auto model = [] { sw::SkipInit skip; return Model(); }();
 class SkipInit {
@@ -13,10 +13,10 @@ class SkipInit {
   SkipInit();
   SkipInit(const SkipInit&) = delete;
   SkipInit& operator=(const SkipInit&) = delete;
-  /// Once the last guard has ended, new layers draw their values again.
+  /// Once the last guard has ended, new layers are initialized again.
   ~SkipInit();
 
-  /// Whether one lives on this thread, so that a module of your own can skip its drawing too.
+  /// Whether this thread has a guard, so that your own modules can skip initialization too.
   static bool is_active();
 };
 

@@ -19,7 +19,7 @@ class SyncBatchNormImpl
   /// Takes the stock options. It does not communicate.
   SyncBatchNormImpl(const torch::nn::BatchNormOptions& options, const Group& group);
 
-  /// Registers new parameters and running statistics, with their sums over the model axes.
+  /// Registers new parameters, whose gradients are summed over the model axes, and new statistics.
   void reset() override;
   /// Prints the options and the group.
   void pretty_print(std::ostream& stream) const override;
@@ -34,7 +34,7 @@ class SyncBatchNormImpl
 
  private:
   void share_parameters();
-  /// Counts the batch, and returns its weight in the running statistics.
+  /// Increments `num_batches_tracked`, and returns this batch's weight in the running statistics.
   double next_momentum();
   at::Tensor normalize_across_ranks(const at::Tensor& input);
 

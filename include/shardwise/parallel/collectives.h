@@ -12,20 +12,21 @@
 #include "shardwise/parallel/pending.h"
 #include "shardwise/parallel/reduce_op.h"
 
-/// Plain collectives. They return new, detached tensors, in a group of one too, and only those
-/// with a trailing underscore change their input. Any strides and dtype are taken, channels-last
-/// stays channels-last, and negative dims count from the end. `root` is a rank within the group.
+/// Collectives that autograd does not see; primitives.h has the differentiable ones. They return
+/// new, detached tensors, even in a group of one, and only those with a trailing underscore change
+/// their input. They accept any strides and dtype, channels-last input gives channels-last output,
+/// and negative dims count from the end. `root` is a rank within the group.
 ///
-/// An `_async` form takes its turn in the group's one queue. Leave its input unchanged until
-/// `wait()`, which is also where its errors are thrown.
+/// A group's calls, `_async` or not, run in the order in which they were made. Do not change an
+/// `_async` call's input until `wait()`, which is also where its errors are thrown.
 namespace shardwise {
 
-/// The reduction of every rank's `x`, the same bits on all of them.
+/// The reduction of every rank's `x`. The result is bitwise identical on all ranks.
 at::Tensor all_reduce(const at::Tensor& x, const Group& group, ReduceOp op = ReduceOp::Sum);
 /// `all_reduce` into `x`, which it returns.
 at::Tensor all_reduce_(const at::Tensor& x, const Group& group, ReduceOp op = ReduceOp::Sum);
 
-/// Every rank's `x`, joined along `dim`. The lengths along `dim` may differ.
+/// Every rank's `x`, concatenated along `dim`. The lengths along `dim` may differ.
 at::Tensor all_gather(const at::Tensor& x, int64_t dim, const Group& group,
                       const OptionalPartition& partition = {});
 /// Every rank's `x`, in rank order. The shapes may differ.
@@ -38,8 +39,9 @@ at::Tensor reduce_scatter(const at::Tensor& x, int64_t dim, const Group& group,
 at::Tensor reduce_scatter(const at::Tensor& x, int64_t dim, const Group& group, ReduceOp op,
                           const OptionalPartition& partition = {});
 
-/// Cuts `x` along `split_dim`, sends slice r to rank r, and joins what arrives along `join_dim`.
-/// `joined`, the ranks' present lengths along `join_dim`, saves asking for them.
+/// Splits `x` along `split_dim`, sends slice r to rank r, and concatenates the received slices
+/// along `join_dim`. `split` gives the slices' lengths. `joined` gives the length of each rank's
+/// `x` along `join_dim`; without it, the ranks first all-gather those lengths.
 at::Tensor all_to_all(const at::Tensor& x, int64_t split_dim, int64_t join_dim, const Group& group,
                       const OptionalPartition& split = {}, const OptionalPartition& joined = {});
 
@@ -50,7 +52,7 @@ at::Tensor reduce(const at::Tensor& x, int root, const Group& group, ReduceOp op
 /// This rank's slice of the root's `x`. The other ranks' `x` is ignored and may be undefined.
 at::Tensor scatter(const at::Tensor& x, int64_t dim, int root, const Group& group,
                    const OptionalPartition& partition = {});
-/// Every rank's `x` joined on the root, and an undefined tensor on the other ranks.
+/// Every rank's `x` concatenated on the root, and an undefined tensor on the other ranks.
 at::Tensor gather(const at::Tensor& x, int64_t dim, int root, const Group& group,
                   const OptionalPartition& partition = {});
 
@@ -58,7 +60,7 @@ at::Tensor gather(const at::Tensor& x, int64_t dim, int root, const Group& group
 void barrier(const Group& group);
 /// Every rank's value, in rank order: anything that `torch::pickle_save` takes.
 std::vector<c10::IValue> all_gather_object(const c10::IValue& value, const Group& group);
-/// Each entry's mean over the ranks, in one message. Integer and bool entries become float64.
+/// Each entry's mean over the ranks, in one all-reduce. Integer and bool entries become float64.
 std::map<std::string, at::Tensor> reduce_dict(const std::map<std::string, at::Tensor>& values,
                                               const Group& group);
 

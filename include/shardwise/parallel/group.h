@@ -11,7 +11,7 @@ namespace detail {
 class Communicator;
 }
 
-/// What a group has carried on this rank. A group of one carries nothing.
+/// A group's communication on this rank. In a group of one, the counters stay at zero.
 struct GroupCounters {
   /// Collective calls, those of layers and gradient buckets included.
   int64_t calls = 0;
@@ -22,7 +22,7 @@ struct GroupCounters {
   double waiting_seconds = 0;
 };
 
-/// Ranks that communicate. It is a cheap value, and any copy keeps the connection alive.
+/// A set of ranks that communicate. It is cheap to copy, and any copy keeps the connection alive.
 /// All members must make the same calls in the same order, from one thread at a time.
 class Group {
  public:
@@ -31,12 +31,12 @@ class Group {
   /// For the library's own use. Programs get groups from a `ProcessGroupManager`.
   explicit Group(std::shared_ptr<detail::Communicator> communicator)
       : communicator_(std::move(communicator)) {}
-  // Moving copies, so that a moved-from group is still a group.
+  // There are no move operations, so that a moved-from group stays valid.
   Group(const Group&) = default;
   Group& operator=(const Group&) = default;
   ~Group() = default;
 
-  /// This rank's place in the group, from 0.
+  /// This rank's index in the group, from 0.
   int rank() const;
   /// The number of members.
   int size() const;
@@ -44,7 +44,7 @@ class Group {
   const std::string& name() const;
   /// The members' world ranks, in rising order.
   const std::vector<int>& ranks() const;
-  /// What carries tensors on the manager's device: "shm", "gloo" or "nccl"; "none" for one rank.
+  /// The backend for tensors on the manager's device: "shm", "gloo" or "nccl"; "none" for one rank.
   std::string backend() const;
   /// The totals since the manager was made. Safe from any thread.
   GroupCounters counters() const;

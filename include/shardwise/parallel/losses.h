@@ -7,19 +7,20 @@
 namespace shardwise {
 
 /// The mean over all ranks' samples, tokens or tiles, from each rank's sum and count. Its value
-/// and, after `sync_gradients`, its gradient are the one-process ones, whether `group` spans
+/// and, after `sync_gradients`, its gradient equal those of a single process, whether `group` spans
 /// `data`, model axes or both. A rank may have a count of 0.
 ///
 ///     auto loss = sw::mean(token_losses.sum(), token_losses.numel(), groups.data());
 at::Tensor mean(const at::Tensor& local_sum, int64_t local_count, const Group& group);
-/// The same with the count in a tensor, such as `mask.sum()`. The host does not wait for it.
+/// The same, with the count in a tensor, such as `mask.sum()`. It does not synchronize with a GPU.
 at::Tensor mean(const at::Tensor& local_sum, const at::Tensor& local_count, const Group& group);
-/// The count of all of a step's micro-batches, on all ranks together.
+
+/// The number of samples or tokens in one optimizer step, over all micro-batches and all ranks.
 struct StepCount {
   int64_t count;  ///< 1 or more.
 };
 
-/// For accumulation: this micro-batch's share of the mean over the whole step.
+/// For gradient accumulation: this micro-batch's contribution to the mean over the whole step.
 at::Tensor mean(const at::Tensor& local_sum, StepCount step, const Group& group);
 
 /// The cosine similarity of every row of `a` with every row of `b`: `[..., n, d]` and `[..., m, d]`

@@ -2,9 +2,9 @@
 
 namespace shardwise {
 
-/// While one lives, all of the process's large CPU tensors come from memory that is kept and used
-/// again, in huge pages where the kernel has them. Otherwise each step's fresh tensors cost page
-/// faults. Tensors may outlive it.
+/// While a pool exists, the memory of the process's large CPU tensors is cached and reused, in huge
+/// pages where the kernel has them. Without it, each step's new tensors cause page faults. Tensors
+/// may outlive the pool.
 ///
 /// It replaces LibTorch's CPU allocator, so make it before other threads use LibTorch.
 ///
@@ -12,11 +12,11 @@ namespace shardwise {
 ///       const sw::MemoryPool pool;
 class MemoryPool {
  public:
-  /// Installs the pool as the CPU allocator. While another lives, it changes nothing.
+  /// Installs the pool as the CPU allocator. It changes nothing if a pool already exists.
   MemoryPool();
   MemoryPool(const MemoryPool&) = delete;
   MemoryPool& operator=(const MemoryPool&) = delete;
-  /// The last one to go returns the unused memory to the system.
+  /// Destroying the last pool returns the unused memory to the system.
   ~MemoryPool();
 };
 

@@ -9,41 +9,43 @@
 /// In a group of one they return `x` itself.
 namespace shardwise {
 
-/// Forward: the same values, as a view. Backward: sum.
-/// For a replicated tensor, activation or parameter, that enters work which differs by rank.
+/// Forward: identity, as a view. Backward: all-reduce. (Megatron-LM's f.)
+/// Use it on a replicated activation or parameter if each rank does something different with it.
 at::Tensor copy_to(const at::Tensor& x, const Group& group);
 
-/// Forward: sum. Backward: the same values.
-/// For partial results that join, when all ranks go on alike.
+/// Forward: all-reduce. Backward: identity. (Megatron-LM's g.)
+/// Use it to add up partial sums if all ranks then do the same with the total.
 at::Tensor reduce_from(const at::Tensor& x, const Group& group);
 
-/// Forward: this rank's slice. Backward: gather.
-/// For a replicated tensor that is dealt out.
+/// Forward: take this rank's shard. Backward: all-gather.
+/// Use it on a replicated tensor of which each rank keeps only its shard.
 at::Tensor split_to(const at::Tensor& x, int64_t dim, const Group& group,
                     const OptionalPartition& partition = {});
 
-/// Forward: gather. Backward: this rank's slice.
-/// For shards that join, when all ranks go on alike. It keeps only the local gradient, so over
-/// `data` it is rarely what a loss needs: see `all_gather_with_grad`.
+/// Forward: all-gather. Backward: take this rank's shard.
+/// Use it on shards if all ranks then do the same with the whole tensor. A shard gets no gradient
+/// from the other ranks' losses, so over `data` you usually want `all_gather_with_grad`.
 at::Tensor gather_from(const at::Tensor& x, int64_t dim, const Group& group,
                        const OptionalPartition& partition = {});
 
-/// Forward: gather. Backward: reduce-scatter.
-/// For shards that join, when the ranks go on differently or their gradients are averaged.
+/// Forward: all-gather. Backward: reduce-scatter.
+/// Use it on shards if each rank then does something different with the whole tensor, or if the
+/// group is `data`, over which gradients are averaged.
 at::Tensor all_gather_with_grad(const at::Tensor& x, int64_t dim, const Group& group,
                                 const OptionalPartition& partition = {});
 
-/// Forward: reduce-scatter. Backward: gather.
-/// For partial results that join into shards.
+/// Forward: reduce-scatter. Backward: all-gather.
+/// Use it to add up partial sums if each rank keeps only a shard of the total.
 at::Tensor reduce_scatter_with_grad(const at::Tensor& x, int64_t dim, const Group& group,
                                     const OptionalPartition& partition = {});
 
-/// Forward: sum. Backward: sum.
-/// For a sum after which the ranks go on differently, such as a batch statistic.
+/// Forward: all-reduce. Backward: all-reduce.
+/// Use it to add up partial sums if each rank then does something different with the total, as it
+/// does with a batch statistic.
 at::Tensor all_reduce_with_grad(const at::Tensor& x, const Group& group);
 
-/// Forward: `all_to_all`. Backward: the reverse.
-/// For a split that moves from `join_dim` to `split_dim`.
+/// Forward: all-to-all. Backward: the reverse all-to-all.
+/// Use it on a tensor that is split along `join_dim`, to split it along `split_dim` instead.
 at::Tensor all_to_all_with_grad(const at::Tensor& x, int64_t split_dim, int64_t join_dim,
                                 const Group& group, const OptionalPartition& split = {},
                                 const OptionalPartition& joined = {});

@@ -21,18 +21,19 @@ enum class ParallelMode {
 };
 
 /// Connects the ranks and holds this rank's groups. All ranks construct it together, with the same
-/// layout. Several may live in one process if all ranks make them in the same order.
+/// layout. A process may have several, if all ranks construct them in the same order.
 ///
 ///     sw::ProcessGroupManager groups(sw::Layout::from_file("layout.yaml"));
 ///     sw::all_reduce(x, groups.tensor());
 class ProcessGroupManager {
  public:
-  /// Takes the ranks from the launcher. Without one there is one rank, and a warning.
+  /// Reads the rank and world size from the launcher. Without a launcher, it warns and
+  /// uses one rank.
   explicit ProcessGroupManager(const Layout& layout);
-  /// Meets through the user's own store, whose server must outlive every rank's groups.
+  /// Uses your own store for the rendezvous. The store's server must outlive every rank's groups.
   ProcessGroupManager(const Layout& layout, const c10::intrusive_ptr<c10d::Store>& store, int rank,
                       int size);
-  /// One rank on `device`, whatever the launcher says. It has `layout`'s group names, if given.
+  /// A manager of one rank on `device`, which ignores the launcher. It has `layout`'s group names.
   static ProcessGroupManager alone(const Layout& layout = {}, c10::Device device = c10::kCPU);
 
   /// All ranks.
@@ -48,15 +49,15 @@ class ProcessGroupManager {
   /// A mode, an axis or a named group. An unknown name is a `ConfigError`.
   const Group& group(const std::string& name) const;
 
-  /// One group for each axis of the grid that has more than one rank, fastest first.
+  /// One group for each axis that has more than one rank, the fastest-varying axis first.
   const std::vector<Group>& axes() const;
   /// Where this rank computes.
   c10::Device device() const;
   /// The layout that the manager was made from.
   const Layout& layout() const;
 
-  /// Ends every wait on this rank's groups, present and future, with `PeerError`. Safe from any
-  /// thread.
+  /// Makes every current and future wait on this rank's groups throw `PeerError`. It is safe to
+  /// call from any thread.
   void abort() const;
 
  private:

@@ -2,7 +2,7 @@
 
 namespace shardwise {
 
-/// How the ranks' values combine. `Min` and `Max` pass a NaN on. On bools, `Sum` is "or" and
+/// How the ranks' values combine. `Min` and `Max` propagate NaNs. On bools, `Sum` is "or" and
 /// `Product` is "and". `Mean` needs a floating-point or complex tensor.
 enum class ReduceOp {
   Sum,     ///< The sum, element by element.

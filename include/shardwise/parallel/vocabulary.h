@@ -7,9 +7,9 @@
 
 #include "shardwise/parallel/group.h"
 
-/// Calls on logits of the shape `[..., this rank's part of the vocabulary]`, as a column layer
-/// leaves them: divided as `Partition::even(vocabulary, group.size())`. None gathers the logits,
-/// and all give every rank the same result.
+/// Functions of logits that are split along the vocabulary, as a column layer's output is. Their
+/// shape is `[..., this rank's shard]`, divided as `Partition::even(vocabulary, group.size())`. No
+/// function gathers the logits, and each gives every rank the same result.
 namespace shardwise {
 
 /// The stock cross entropy, with its `ignore_index`, `label_smoothing`, `weight` (for the whole
@@ -19,15 +19,16 @@ at::Tensor vocab_parallel_cross_entropy(
     const at::Tensor& logits, const at::Tensor& target, int64_t vocabulary, const Group& group,
     const torch::nn::functional::CrossEntropyFuncOptions& options = {});
 
-/// The index of the greatest logit, in the shape `[...]`. Of equal ones it is the first.
+/// The index of the greatest logit, in the shape `[...]`. The lowest index wins a tie.
 at::Tensor vocab_parallel_argmax(const at::Tensor& logits, int64_t vocabulary, const Group& group);
 
-/// The `k` greatest logits, detached, and their indices, greatest first and equal ones by index.
+/// The `k` greatest logits, detached, and their indices, in descending order. Ties go by index.
 std::tuple<at::Tensor, at::Tensor> vocab_parallel_topk(const at::Tensor& logits, int64_t k,
                                                        int64_t vocabulary, const Group& group);
 
-/// An index drawn from the softmax of the `k` greatest logits over `temperature`, in the shape
-/// `[...]`. All ranks draw from their default CPU generator, and the first rank's draw counts.
+/// Top-k sampling: an index drawn from the softmax of the `k` greatest logits divided by
+/// `temperature`, in the shape `[...]`. Every rank draws from its default CPU generator, and all
+/// return the first rank's draw.
 at::Tensor vocab_parallel_sample(const at::Tensor& logits, int64_t k, double temperature,
                                  int64_t vocabulary, const Group& group);
 

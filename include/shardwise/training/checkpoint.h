@@ -18,12 +18,12 @@ namespace shardwise {
 /// a tensor, or a list of bools, integers or doubles. The first rank's are saved.
 using CheckpointValues = std::map<std::string, c10::IValue>;
 
-/// Saves the parameters and buffers. It is all or nothing: whatever happens, `folder` holds the
-/// checkpoint that it had or the new one. If replicas differ, the first is saved, with a warning.
+/// Saves the parameters and buffers atomically: whatever happens, `folder` holds either its
+/// previous checkpoint or the new one. If replicas differ, the first is saved, with a warning.
 void save(const std::filesystem::path& folder, ModuleRef model, const ProcessGroupManager& groups,
           const CheckpointValues& values = {});
 
-/// Also saves the optimizer's state and options, and the default generators. The optimizer is
+/// Also saves the optimizer's state and options, and the RNG state. The optimizer is
 /// `sw::AdamW`, or the stock SGD, Adam, AdamW, RMSprop or Adagrad.
 ///
 ///     sw::save("checkpoint", model, optimizer, groups, {{"step", step}});
@@ -36,7 +36,7 @@ void save(const std::filesystem::path& folder, ModuleRef model,
 CheckpointValues load(const std::filesystem::path& folder, ModuleRef model,
                       const ProcessGroupManager& groups);
 
-/// Also restores the optimizer, its options included, and the default generators.
+/// Also restores the optimizer, its options included, and the RNG state.
 ///
 ///     int64_t step = sw::load("checkpoint", model, optimizer, groups).at("step").toInt();
 CheckpointValues load(const std::filesystem::path& folder, ModuleRef model,

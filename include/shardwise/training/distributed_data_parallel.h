@@ -7,9 +7,10 @@
 
 namespace shardwise {
 
-/// While it lives, `backward()` does what `sync_gradients` does. On Gloo and NCCL it sends each
-/// bucket of gradients as soon as it is ready. It does not wrap the model: call the model as
-/// before. It does not sync the initial values either: that is `sync_parameters`.
+/// While this object exists, `backward()` averages the gradients, as `sync_gradients` does. On Gloo
+/// and NCCL it all-reduces each bucket of gradients as soon as it is ready. It does not wrap the
+/// model: call the model as before. Nor does it broadcast the initial values: call
+/// `sync_parameters` for that.
 ///
 /// Every rank must make the same number of backward passes, each reaching at least one parameter.
 ///
@@ -20,7 +21,8 @@ class DistributedDataParallel {
   struct Reducer;
 
  public:
-  /// While one lives, gradients only accumulate. The next backward pass after it syncs them all.
+  /// A guard under which gradients only accumulate locally. The first backward pass after it
+  /// averages all that has accumulated.
   class NoSync {
    public:
     NoSync(NoSync&&) noexcept = default;

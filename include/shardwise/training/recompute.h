@@ -15,7 +15,7 @@ using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<a
 std::vector<at::Tensor> recompute_tensors(TensorFunction function,
                                           const std::vector<at::Tensor>& inputs);
 
-/// A function or holder is kept by value, and a bare module by its address.
+/// A callable or a holder is stored by value, and a bare module by its address.
 template <typename Function>
 auto store_function(Function&& function) {
   if constexpr (std::is_base_of_v<torch::nn::Module, std::remove_cvref_t<Function>>) {
@@ -75,9 +75,9 @@ void replace_tensors(Value& value, const std::vector<at::Tensor>& tensors) {
 
 }  // namespace detail
 
-/// `function(inputs...)` without keeping its activations: backward runs it again, with the same
-/// random draws and autocast state. `function` is a callable, a module, a holder or a pointer to a
-/// module. It returns a tensor, or a vector or tuple of them.
+/// Activation checkpointing: returns `function(inputs...)` without saving its activations. Backward
+/// runs it again, with the same RNG state and autocast state. `function` is a callable, a module, a
+/// holder or a pointer to a module. It returns a tensor, or a vector or tuple of them.
 ///
 /// Parameters that it uses get their gradients. Any other tensor that needs one must be among the
 /// inputs, and whatever it captures by reference must live until backward. Use `backward()`:
@@ -93,7 +93,8 @@ auto recompute(Function&& function, const Inputs&... inputs) {
   };
   if (!c10::GradMode::is_enabled()) return call(stored, arguments);
 
-  // The first run's result gives the shape of ours. Autograd alone keeps the input tensors.
+  // The first run's result is the template for ours, with its tensors replaced by autograd's
+  // outputs. The closure holds placeholders, so that only autograd keeps the input tensors alive.
   using Result = decltype(call(stored, arguments));
   static_assert(detail::kIsTraversable<Result>, "return a tensor, or a vector or tuple of them");
   const auto first = std::make_shared<std::optional<Result>>();

@@ -10,38 +10,39 @@
 
 namespace shardwise {
 
-/// A rule for where a file's tensors belong in a model. In both names, `*` stands for one element
-/// of the dotted path and a final `**` for all the rest; they carry over in order.
+/// A rule that maps a file's tensor names to a model's. In both names, `*` matches one element of
+/// the dotted path, and a final `**` matches all the rest. What the wildcards match in one name is
+/// substituted into the other, in order.
 ///
 ///     {"h.*.mlp.c_fc.weight", "blocks.*.up.weight", /*transpose=*/true}
 struct TensorName {
-  /// In the file. Empty: the model's tensor is neither loaded nor saved.
+  /// The name in the file. If it is empty, the model's tensor is neither loaded nor saved.
   std::string stored;
-  /// The parameter or buffer. Empty: the file's tensor is skipped.
+  /// The name of the parameter or buffer. If it is empty, the file's tensor is skipped.
   std::string name;
   /// The file holds the matrix transposed, as GPT-2's files do.
   bool transpose = false;
-  /// The file's tensor is only a part of a fused one, from this row to the next part's.
+  /// The file's tensor is one part of the model's fused tensor, and starts at this row of it. It
+  /// ends where the next part starts.
   std::optional<int64_t> first_row = {};
 };
 
-/// Rules that serve loading and saving alike. The first that matches counts, and a tensor that
-/// none matches keeps its name.
+/// The same rules serve for loading and for saving. The first rule that matches applies, and a
+/// tensor that no rule matches keeps its name.
 using TensorNames = std::vector<TensorName>;
 
-/// Fills every parameter and buffer in place, converting between floating dtypes. Each rank reads
-/// only its own slices. `path` is a file, an index of several, or a folder that holds
-/// model.safetensors or its index. A tied tensor may stand under any of its names. All ranks call
-/// it.
+/// Fills every parameter and buffer in place, converting between floating dtypes. All ranks call
+/// it, and each reads only its own shards. `path` is a file, an index of several files, or a folder
+/// that holds model.safetensors or its index. A tied tensor may be stored under any of its names.
 ///
 /// It checks everything first. Missing, extra and misshapen tensors are listed in one
 /// `CheckpointError`, which all ranks get, and the model is left as it was.
 void load_safetensors(const std::filesystem::path& path, ModuleRef model,
                       const ProcessGroupManager& groups, const TensorNames& names = {});
 
-/// Writes the whole parameters and buffers into `folder`, with model.safetensors.index.json, as
-/// transformers reads them. A tied tensor is written once. It is all or nothing, as `save` is,
-/// and it does not replace a checkpoint that has an optimizer or values.
+/// Writes the unsharded parameters and buffers into `folder`, with model.safetensors.index.json, in
+/// the form that Hugging Face's transformers reads. A tied tensor is written once. It is atomic, as
+/// `save` is, and it does not replace a checkpoint that has an optimizer or values.
 void save_safetensors(const std::filesystem::path& folder, ModuleRef model,
                       const ProcessGroupManager& groups, const TensorNames& names = {});
 

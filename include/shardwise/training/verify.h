@@ -52,13 +52,13 @@ VerifyReport verify_model(const std::function<ModelAndLoss(const ProcessGroupMan
 
 }  // namespace detail
 
-/// Checks that a model has the loss and gradients of its one-process twin. All ranks call it, and
-/// each builds the whole twin, so give it a small configuration.
+/// Checks that a model has the same loss and gradients as its one-process twin: the same model,
+/// built unsplit. All ranks call it, and each builds the whole twin, so use a small configuration.
 ///
 /// `make_model(groups)` returns a `shared_ptr` or holder. `compute_loss(model, groups)` makes the
 /// whole batch, takes this rank's share, and returns the loss without calling `backward()`. Both
 /// must use only the manager that they are given. They draw the same random numbers on every rank
-/// and in the twin, and the generators are put back afterwards.
+/// and in the twin, and the RNG state is restored afterwards.
 ///
 /// `tolerance` is relative to each gradient's norm: by default 1e-8 for float64 parameters, 1e-3
 /// for float32 and 0.05 for 16 bits.
