@@ -2,7 +2,7 @@
 
 #include <mpi.h>
 
-#include "driver_link.h"
+#include "worker_protocol.h"
 
 namespace {
 

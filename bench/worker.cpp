@@ -4,8 +4,8 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include "driver_link.h"
 #include "model.h"
+#include "worker_protocol.h"
 
 namespace {
 

@@ -144,7 +144,7 @@ ProcessGroupManager::ProcessGroupManager(const Layout& layout)
     if (!(layout.timeout_seconds > 0)) detail::validate(layout);
     store = detail::open_store(launch, layout.timeout_seconds);
   }
-  state_->start(launch, store, !launch.store_is_served);
+  state_->start(launch, store, !launch.launcher_serves_store);
   if (!found) {
     TORCH_WARN_ONCE("no launcher was found, so Shardwise runs on one rank; start more with ",
                     "`shardwise run -n N -- PROGRAM`, torchrun, srun or mpirun");

@@ -145,7 +145,7 @@ std::optional<Launch> detect_launch(const Variables& variables) {
   }
   launch.master_address = master_address(reader, *launcher, launch.size);
   launch.master_port = reader.number("MASTER_PORT", 1, 65535).value_or(port_for(launch.job_id));
-  launch.store_is_served =
+  launch.launcher_serves_store =
       launcher == &kTorchrun && reader.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   return launch;
 }

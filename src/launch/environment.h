@@ -15,7 +15,7 @@ struct Launch {
   std::string master_address;
   uint16_t master_port = 0;
   /// Whether the launcher serves the store. If not, rank 0 does.
-  bool store_is_served = false;
+  bool launcher_serves_store = false;
   /// Keeps this job's keys apart from another's in the same store.
   std::string job_id;
 };

@@ -12,7 +12,7 @@ namespace {
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
 // The outcome of a generation is one of these letters, followed by the error message if there is
-// one. Rank 0 stores it under the key "verdict".
+// one. Rank 0 stores it under the key "outcome".
 constexpr char kSucceeded = 'G';
 constexpr char kClosed = 'C';
 constexpr char kBadConfig = 'W';
@@ -74,12 +74,12 @@ class Handshake {
 
   void open_generation() {
     const int64_t generation = store_->add(kCounter, 1);
-    generation_keys(store_, generation - 1)->compareSet("verdict", "", std::string(1, kClosed));
+    generation_keys(store_, generation - 1)->compareSet("outcome", "", std::string(1, kClosed));
     keys = generation_keys(store_, generation);
     const std::string segment = Segment::random_name();
     keys->set("open", concat(segment, " ", info_.size, "\n", info_.settings));
 
-    StoreBarrier barrier(*keys, "roll", info_.size);
+    StoreBarrier barrier(*keys, "barrier", info_.size);
     barrier.claim_slot(0);
     register_rank(barrier, segment, info_.size, info_.settings);
     const bool complete = barrier.await_all(deadline_);
@@ -89,7 +89,7 @@ class Handshake {
     } else {
       outcome = complete ? std::string(1, kSucceeded) : kAbsent + did_not_arrive(absent, info_);
     }
-    keys->set("verdict", outcome);
+    keys->set("outcome", outcome);
     if (outcome[0] != kSucceeded) await_keys(*keys, finished_keys(info_.size, absent), Deadline(1));
   }
 
@@ -106,13 +106,13 @@ class Handshake {
     std::string segment;
     int size = 0;
     std::istringstream(announcement) >> segment >> size;
-    StoreBarrier barrier(*keys, "roll", size);
-    if (info_.rank >= size || keys->check({"verdict"}) || !barrier.claim_slot(info_.rank))
+    StoreBarrier barrier(*keys, "barrier", size);
+    if (info_.rank >= size || keys->check({"outcome"}) || !barrier.claim_slot(info_.rank))
       return false;
 
     register_rank(barrier, segment, size, announcement.substr(announcement.find('\n') + 1));
-    outcome = await_keys(*keys, {"verdict"}, deadline_)
-                  ? keys->get_to_str("verdict")
+    outcome = await_keys(*keys, {"outcome"}, deadline_)
+                  ? keys->get_to_str("outcome")
                   : kAbsent + did_not_arrive(barrier.absent_ranks(), info_);
     return outcome[0] != kClosed;
   }

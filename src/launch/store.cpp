@@ -73,7 +73,7 @@ class StoreServers {
 }  // namespace
 
 c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, double timeout_seconds) {
-  if (launch.rank == 0 && !launch.store_is_served) {
+  if (launch.rank == 0 && !launch.launcher_serves_store) {
     StoreServers::instance().serve(launch.master_address, launch.master_port);
   }
   c10d::TCPStoreOptions options;
@@ -92,7 +92,7 @@ c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, double timeout_
         });
   } catch (const std::exception& error) {
     throw PeerError(concat("start-up (rank ", launch.rank, "): cannot reach ",
-                           launch.store_is_served ? "the launcher" : "rank 0", " at ",
+                           launch.launcher_serves_store ? "the launcher" : "rank 0", " at ",
                            launch.master_address, ":", launch.master_port, " (", first_line(error),
                            "); check that it runs, and MASTER_ADDR and MASTER_PORT"));
   }

@@ -67,13 +67,13 @@ at::Tensor new_like(const at::Tensor& like, at::IntArrayRef shape) {
 // The allocator is never uninstalled, because oneDNN frees its tensors through the current one.
 MemoryPool::MemoryPool() {
   if (detail::live_memory_pools++ > 0) return;
-  detail::pooled_pages().set_most_idle(SIZE_MAX);
+  detail::pooled_pages().set_max_idle_bytes(SIZE_MAX);
   c10::SetCPUAllocator(detail::PoolAllocator<false>::instance());
 }
 
 MemoryPool::~MemoryPool() {
   if (--detail::live_memory_pools == 0)
-    detail::pooled_pages().set_most_idle(detail::kDefaultMaxIdleBytes);
+    detail::pooled_pages().set_max_idle_bytes(detail::kDefaultMaxIdleBytes);
 }
 
 }  // namespace shardwise

@@ -52,7 +52,7 @@ bool PagePool::deallocate(void* address) {
   return true;
 }
 
-void PagePool::set_most_idle(size_t bytes) {
+void PagePool::set_max_idle_bytes(size_t bytes) {
   const std::lock_guard lock(mutex_);
   most_idle_ = bytes;
   trim(bytes);

@@ -24,7 +24,7 @@ class PagePool {
   /// Returns false if this pool did not allocate `address`.
   bool deallocate(void* address);
   /// Limits the total size of the completely free mappings. The excess is unmapped.
-  void set_most_idle(size_t bytes);
+  void set_max_idle_bytes(size_t bytes);
   size_t mapped_bytes();
 
  private:

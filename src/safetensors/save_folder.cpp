@@ -35,7 +35,7 @@ std::string saved_file_name(const std::string& id, int writer, bool is_state) {
                 ".safetensors");
 }
 
-bool sees_save(const fs::path& folder, const std::string& id) {
+bool save_marker_exists(const fs::path& folder, const std::string& id) {
   return access((folder / marker_name(id)).c_str(), F_OK) == 0;
 }
 
@@ -91,7 +91,7 @@ Manifest SaveFolder::committed() const {
 }
 
 void SaveFolder::mark(const std::string& id) const {
-  if (!sees_save(path_, id)) OutputFile(path_ / marker_name(id)).finish();
+  if (!save_marker_exists(path_, id)) OutputFile(path_ / marker_name(id)).finish();
 }
 
 void SaveFolder::commit(const Manifest& manifest) const {

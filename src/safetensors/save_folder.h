@@ -15,7 +15,7 @@ std::string saved_file_name(const std::string& id, int writer, bool is_state);
 
 /// Whether the marker file of the save `id` is visible to this process, which shows that it shares
 /// `folder` with the rank that started the save.
-bool sees_save(const std::filesystem::path& folder, const std::string& id);
+bool save_marker_exists(const std::filesystem::path& folder, const std::string& id);
 
 /// Locks a checkpoint folder for one save, and commits that save atomically. Only one rank creates
 /// it. Failures throw `CheckpointError`.

@@ -35,7 +35,7 @@ class StoreBarrier {
   std::vector<int> absent_ranks();
 
  private:
-  std::string slot(int rank) const { return name_ + "/seat/" + std::to_string(rank); }
+  std::string slot(int rank) const { return name_ + "/slot/" + std::to_string(rank); }
 
   c10d::Store& store_;
   std::string name_;

@@ -42,9 +42,9 @@ TEST(Environment, AnInnerLauncherBeatsSlurm) {
 
 TEST(Environment, OnlyTorchrunsFamilyHasAServedStore) {
   const Variables agent = {{"TORCHELASTIC_USE_AGENT_STORE", "True"}};
-  EXPECT_TRUE(detect(with(agent, plain_rank(0, 2, 1)))->store_is_served);
-  EXPECT_FALSE(detect(plain_rank(0, 2, 1))->store_is_served);
-  EXPECT_FALSE(detect(with(agent, kMpich))->store_is_served);
+  EXPECT_TRUE(detect(with(agent, plain_rank(0, 2, 1)))->launcher_serves_store);
+  EXPECT_FALSE(detect(plain_rank(0, 2, 1))->launcher_serves_store);
+  EXPECT_FALSE(detect(with(agent, kMpich))->launcher_serves_store);
 }
 
 TEST(Environment, ASlurmStepGivesHostAndPort) {

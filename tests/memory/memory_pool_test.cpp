@@ -40,7 +40,7 @@ TEST(PagePool, KeepsNoMoreIdleMemoryThanItMay) {
   pool.deallocate(pool.allocate(70 << 20));
   pool.deallocate(first);
   EXPECT_EQ(pool.mapped_bytes(), 70U << 20);
-  pool.set_most_idle(0);
+  pool.set_max_idle_bytes(0);
   EXPECT_EQ(pool.mapped_bytes(), 0U);
   EXPECT_EQ(pool.allocate(size_t{1} << 62), nullptr);
 }

@@ -56,7 +56,7 @@ void write_files(const std::filesystem::path& folder, const std::vector<SaveItem
   RankFiles files;
   size_t rounds = 0;
   on_all_ranks(groups, [&] {
-    if (!sees_save(folder, manifest.id)) {
+    if (!save_marker_exists(folder, manifest.id)) {
       throw CheckpointError(folder.string() +
                             " is not the folder that rank 0 saves to; give all ranks one folder, "
                             "on a file system that they share");

@@ -67,7 +67,7 @@ c10::intrusive_ptr<c10d::Store> wait_for_members(const c10::intrusive_ptr<c10d::
   std::optional report_at = report_delay(detector);
   const Deadline deadline(detector.timeout_seconds());
   auto keys = c10::make_intrusive<c10d::PrefixStore>(members.key + "/gloo", store);
-  StoreBarrier barrier(*keys, "roll", members.size());
+  StoreBarrier barrier(*keys, "barrier", members.size());
   barrier.claim_slot(members.rank);
   barrier.arrive();
   if (local && barrier.await_all(deadline)) return keys;
