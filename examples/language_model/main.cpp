@@ -1,6 +1,8 @@
 // Generates with, scores and fine-tunes a published GPT-2 or Llama on any number of ranks. It works
 // on token ids; scripts/language_model.py turns text into those and back.
 
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <nlohmann/json.hpp>
 
