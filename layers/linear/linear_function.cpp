@@ -161,7 +161,7 @@ bool has_tangent(const Tensor& x) { return x.defined() && x._fw_grad(0).defined(
 
 Tensor local_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Group& group) {
   if (!c10::GradMode::is_enabled() || !(needs_grad(x) || needs_grad(weight) || needs_grad(bias))) {
-    // A dense layer gives the same bits as `torch::nn::Linear`.
+    // A dense layer gives the same bits as `at::linear`.
     return group.size() > 1 ? inference_matmul(x, weight, bias) : forward_matmul(x, weight, bias);
   }
   // LibTorch has no forward-mode derivatives for custom functions in C++.
