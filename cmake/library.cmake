@@ -18,4 +18,4 @@ target_include_directories(shardwise
 # The C++ library comes first, for programs too: the libtorch.so in PyTorch's wheels exports its own
 # copies of some std::filesystem functions, and its remove_all crashes.
 target_link_libraries(shardwise PUBLIC -l:libstdc++.so.6 torch Threads::Threads PRIVATE ${yaml_target})
-shardwise_use_pch(shardwise)
+shardwise_use_pch(shardwise library_pch)

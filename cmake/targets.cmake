@@ -24,21 +24,31 @@ elseif(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:SHELL:-Xclang -fno-pch-timestamp>")
 endif()
 
-# LibTorch's headers are parsed once, here, for every target that calls shardwise_use_pch.
+# shardwise_add_pch(NAME HEADER...): headers that are parsed once, for every target that uses NAME.
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/pch_anchor.cpp CONTENT "")
-add_library(shardwise_pch OBJECT ${PROJECT_BINARY_DIR}/pch_anchor.cpp)
-target_link_libraries(shardwise_pch PRIVATE torch Threads::Threads)
-target_precompile_headers(shardwise_pch PRIVATE
-  <torch/torch.h> <torch/csrc/distributed/c10d/Backend.hpp> <filesystem> <thread>)
+function(shardwise_add_pch name)
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/pch_anchor.cpp)
+  target_precompile_headers(${name} PRIVATE ${ARGN})
+endfunction()
 
-function(shardwise_use_pch target)
+function(shardwise_use_pch target pch)
   if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
-    target_precompile_headers(${target} REUSE_FROM shardwise_pch)
+    target_precompile_headers(${target} REUSE_FROM ${pch})
   endif()
 endfunction()
+
+# The library's leaves out torch/torch.h. Clang would instantiate the virtual functions of every
+# stock module and optimizer again in each file, which takes 1.6 s of a small file's 2.2 s.
+shardwise_add_pch(library_pch <ATen/ATen.h> <torch/csrc/autograd/custom_function.h>
+  <torch/csrc/distributed/c10d/Backend.hpp> <torch/csrc/distributed/c10d/Store.hpp>
+  <torch/nn/cloneable.h> <torch/nn/pimpl.h> <filesystem> <thread>)
+target_link_libraries(library_pch PRIVATE torch Threads::Threads)
+
+shardwise_add_pch(program_pch <torch/torch.h> <filesystem> <thread>)
+target_link_libraries(program_pch PRIVATE torch Threads::Threads)
 
 function(shardwise_add_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE shardwise::shardwise CLI11::CLI11)
-  shardwise_use_pch(${name})
+  shardwise_use_pch(${name} program_pch)
 endfunction()

@@ -5,7 +5,7 @@ add_library(example_model STATIC
   language_model/weights.cpp)
 target_include_directories(example_model PUBLIC language_model)
 target_link_libraries(example_model PUBLIC shardwise::shardwise nlohmann_json::nlohmann_json)
-shardwise_use_pch(example_model)
+shardwise_use_pch(example_model program_pch)
 
 shardwise_add_program(language_model language_model/main.cpp)
 target_link_libraries(language_model PRIVATE example_model)

@@ -77,5 +77,7 @@ enter_environment() {
   fi
   export CMAKE_GENERATOR=Ninja CMAKE_CXX_COMPILER_LAUNCHER=ccache
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+  # Otherwise each cache miss first runs the preprocessor over all of LibTorch's headers.
+  export CCACHE_DEPEND=1
   unset TORCH_INSTALL_PREFIX
 }
