@@ -1,0 +1,135 @@
+// What autograd allows with torch::nn::Linear must work with the function behind our layers too.
+
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/forward_grad.h>
+
+#include "support/ranks.h"
+
+namespace {
+
+using ColumnOptions = sw::ColumnParallelLinearOptions;
+using RowOptions = sw::RowParallelLinearOptions;
+
+template <typename Holder, typename... Arguments>
+Holder seeded(at::ScalarType dtype, const Arguments&... arguments) {
+  torch::manual_seed(5);
+  Holder layer(arguments...);
+  layer->to(doubles().device(), dtype);
+  return layer;
+}
+
+/// `at::linear`. The stock module adds its bias in a separate step, which rounds differently.
+struct AtenLinearImpl : torch::nn::LinearImpl {
+  using LinearImpl::LinearImpl;
+  Tensor forward(const Tensor& x) { return at::linear(x, weight, bias); }
+};
+TORCH_MODULE(AtenLinear);
+
+TEST(DenseLinear, HasTheBitsOfAtenWhateverTheInputsStrides) {
+  for (const auto dtype :
+       {torch::kDouble, torch::kFloat, torch::kBFloat16, torch::kComplexDouble}) {
+    for (const bool strided : {false, true}) {
+      SCOPED_TRACE(c10::str(dtype, strided ? " strided" : ""));
+      const auto results = [&](auto layer) {
+        const Tensor values = random_tensor({6, 6, 33}, 1);
+        const Tensor x = (dtype == torch::kComplexDouble ? torch::complex(values, values.flip(0))
+                                                         : values.to(dtype))
+                             .requires_grad_();
+        const Tensor y = layer(strided ? x.transpose(0, 1) : x);
+        y.backward(random_tensor(y.sizes(), 2).to(dtype));
+        return std::vector{y, x.grad(), layer->weight.grad(), layer->bias.grad()};
+      };
+      const auto ours = results(seeded<sw::Linear>(dtype, 33, 17));
+      const auto stock = results(seeded<AtenLinear>(dtype, 33, 17));
+      for (size_t i = 0; i < ours.size(); ++i) EXPECT_SAME(ours[i], stock[i]) << i;
+    }
+  }
+}
+
+TEST(DenseLinear, HasTheBitsOfAtenUnderAutocast) {
+  const auto device = doubles().device().type();
+  const auto results = [&](auto layer) {
+    const Tensor x = random_tensor({2, 3, 9}, 1).to(torch::kFloat).requires_grad_();
+    at::autocast::set_autocast_enabled(device, true);
+    const Tensor y = layer(x);
+    at::autocast::set_autocast_enabled(device, false);
+    at::autocast::clear_cache();
+    y.backward(random_tensor(y.sizes(), 2).to(y.dtype()));
+    return std::vector{y, x.grad(), layer->weight.grad(), layer->bias.grad()};
+  };
+  const auto ours = results(seeded<sw::Linear>(torch::kFloat, 9, 4));
+  const auto stock = results(seeded<AtenLinear>(torch::kFloat, 9, 4));
+  EXPECT_EQ(ours[0].element_size(), 2);
+  for (size_t i = 0; i < ours.size(); ++i) EXPECT_SAME(ours[i], stock[i]) << i;
+}
+
+TEST(DenseLinear, HasForwardModeDerivatives) {
+  using torch::autograd::ForwardADLevel;
+  auto layer = seeded<sw::Linear>(torch::kDouble, 5, 3);
+  const auto level = static_cast<int64_t>(ForwardADLevel::get_next_idx());
+  const auto release = c10::make_scope_exit([&] { ForwardADLevel::release_idx(level); });
+  const Tensor tangent = random_tensor({2, 5}, 2);
+  const Tensor y = layer(torch::_make_dual(random_tensor({2, 5}, 1), tangent, level));
+  EXPECT_CLOSE(std::get<1>(torch::_unpack_dual(y, level)), tangent.mm(layer->weight.t()));
+}
+
+class LinearFunction : public OnEachGroup {
+ protected:
+  /// A dense, a column and a row layer that each take and give whole tensors, and their stock twin.
+  template <typename Check>
+  void for_each_kind(Check check) const {
+    const auto stock = [] { return seeded<torch::nn::Linear>(torch::kDouble, 5, 7); };
+    check(seeded<sw::Linear>(torch::kDouble, 5, 7), stock());
+    check(seeded<sw::ColumnParallelLinear>(torch::kDouble, ColumnOptions(5, 7).gather_output(true),
+                                           group),
+          stock());
+    check(seeded<sw::RowParallelLinear>(torch::kDouble, RowOptions(5, 7).input_is_parallel(false),
+                                        group),
+          stock());
+  }
+};
+ON_EACH(LinearFunction);
+
+TEST_P(LinearFunction, SecondDerivativesEqualStock) {
+  for_each_kind([&](auto ours, auto stock) {
+    const auto input_gradient = [](auto layer) {
+      const Tensor x = random_tensor({2, 3, 5}, 1).requires_grad_();
+      const Tensor first = torch::autograd::grad({layer(x).sin().sum()}, {x}, {}, true, true)[0];
+      first.backward(random_tensor(first.sizes(), 2));
+      return x.grad();
+    };
+    EXPECT_CLOSE(input_gradient(ours), input_gradient(stock));
+    const auto gradients = sw::full_gradients(ours, shared_groups());
+    EXPECT_CLOSE(gradients["weight"], stock->weight.grad());
+    EXPECT_CLOSE(gradients["bias"], stock->bias.grad());
+  });
+}
+
+TEST_P(LinearFunction, AFrozenWeightKeepsNoInputAndGetsNoGradient) {
+  for_each_kind([&](auto ours, auto stock) {
+    const auto input_gradient = [](auto layer) {
+      layer->weight.requires_grad_(false);
+      const Tensor leaf = random_tensor({2, 3, 5}, 1).requires_grad_();
+      const Tensor x = leaf * 2;
+      const Tensor y = layer(x);
+      x.detach().zero_();  // backward would throw if the layer had kept it
+      y.backward(random_tensor(y.sizes(), 2));
+      return leaf.grad();
+    };
+    EXPECT_CLOSE(input_gradient(ours), input_gradient(stock));
+    EXPECT_FALSE(ours->weight.grad().defined());
+    EXPECT_CLOSE(sw::full_gradients(ours, shared_groups())["bias"], stock->bias.grad());
+  });
+}
+
+TEST_P(LinearFunction, TheOutputMayBeChangedInPlace) {
+  auto column = seeded<sw::ColumnParallelLinear>(torch::kDouble, 5, 7, group);
+  auto stock = seeded<torch::nn::Linear>(torch::kDouble, 5, 7);
+  const Tensor x = random_tensor({2, 3, 5}, 1);
+  column(x).relu_().square().sum().backward();
+  stock(x).relu_().square().sum().backward();
+  EXPECT_CLOSE(sw::full_gradients(column, shared_groups())["weight"], stock->weight.grad());
+}
+
+}  // namespace
