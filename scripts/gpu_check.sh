@@ -37,10 +37,10 @@ cmake --build $build --parallel "$(nproc)"
 echo "Built in $SECONDS s."
 
 absent='^$'
-command -v mpirun >/dev/null || absent+='|^mpirun$'
-command -v ip >/dev/null || absent+='|^namespaces$'
-python3 -c 'import transformers' 2>/dev/null || absent+='|^python.(models|checkpoint)$'
-[[ $absent == '^$' ]] || echo "Left out for lack of mpirun, ip or transformers: ${absent#*|}"
+command -v mpirun >/dev/null || absent+='|mpirun'
+command -v ip >/dev/null || absent+='|root'
+python3 -c 'import transformers' 2>/dev/null || absent+='|transformers'
+[[ $absent == '^$' ]] || echo "Left out for lack of mpirun, ip or transformers, by label: ${absent#*|}"
 ctest --test-dir $build --output-on-failure --no-tests=error --parallel "$(nproc)" \
-  --exclude-regex "$absent" "$@"
+  --label-exclude "$absent" "$@"
 echo "Passed on $device in $SECONDS s."

@@ -10,7 +10,7 @@ for part in "$@"; do
   case $part in
     faults)
       cmake --build "$build" --parallel "$(nproc)"
-      SHARDWISE_STRESS=1 ctest --test-dir "$build" --verbose --no-tests=error -R '^(stress|threads)'
+      SHARDWISE_STRESS=1 ctest --test-dir "$build" --verbose --no-tests=error --label-regex stress
       (cd "$build/tests" && ../bin/fuzz_parsers -max_total_time=90 -verbosity=0 -print_final_stats=1 \
         corpus "$OLDPWD/tests/safetensors/seeds")
       ;;

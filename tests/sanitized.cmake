@@ -34,7 +34,8 @@ if(has_thread_sanitizer)
   list(TRANSFORM protocol PREPEND ../src/)
   set(shm_buffers ${PROJECT_SOURCE_DIR}/src/transport/shm/shm_buffers.cpp)
   add_sanitized(threads_as_ranks thread transport/shm/threads_as_ranks.cpp ${protocol} ${shm_buffers})
-  add_test(NAME threads COMMAND threads_as_ranks)
+  add_test(NAME transport/shm.threads COMMAND threads_as_ranks)
+  set_tests_properties(transport/shm.threads PROPERTIES LABELS stress)
 
   # The planted race: the same protocol, except that waiting for a peer does not order its buffer.
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shm_buffers})
@@ -44,9 +45,10 @@ if(has_thread_sanitizer)
   add_sanitized(racy_ranks thread transport/shm/threads_as_ranks.cpp ${protocol}
     ${CMAKE_CURRENT_BINARY_DIR}/racy_shm_buffers.cpp)
   set_target_properties(racy_ranks PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-  add_test(NAME threads.planted_race COMMAND racy_ranks)
-  set_tests_properties(threads.planted_race PROPERTIES ENVIRONMENT TSAN_OPTIONS=halt_on_error=1
-    PASS_REGULAR_EXPRESSION "ThreadSanitizer: data race")
+  add_test(NAME transport/shm.planted_race COMMAND racy_ranks)
+  set_tests_properties(transport/shm.planted_race PROPERTIES LABELS stress
+    ENVIRONMENT TSAN_OPTIONS=halt_on_error=1 PASS_REGULAR_EXPRESSION "ThreadSanitizer: data race")
+  add_to_check(transport/shm threads_as_ranks racy_ranks)
 endif()
 
 check_sanitizer(fuzzer,address,undefined
@@ -55,6 +57,7 @@ if(has_fuzzer)
   add_sanitized(fuzz_parsers fuzzer,address,undefined safetensors/fuzz_parsers.cpp
     ../src/safetensors/header.cpp ../src/safetensors/manifest.cpp)
   file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/corpus)
-  add_test(NAME fuzz
+  add_to_check(safetensors fuzz_parsers)
+  add_test(NAME safetensors.fuzz
     COMMAND fuzz_parsers -seed=1 -runs=20000 corpus ${CMAKE_CURRENT_SOURCE_DIR}/safetensors/seeds)
 endif()

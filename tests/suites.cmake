@@ -1,4 +1,11 @@
-# What ctest runs.
+# The kinds of test, and how they become programs and ctest suites.
+#
+# A suite's name starts with its folder, as in `layers.ranks.shm.2` or `transport/shm.plain`, and the
+# folder is one of its labels. The target `check_layers` builds what the suites of layers/ need, and
+# `check_transport_shm` does the same for transport/shm.
+
+find_package(GTest REQUIRED)
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
 set(SHARDWISE_TEST_DEVICE cpu CACHE STRING "Where the tests compute: cpu or cuda")
 if(SHARDWISE_TEST_DEVICE STREQUAL "cpu")
@@ -6,64 +13,205 @@ if(SHARDWISE_TEST_DEVICE STREQUAL "cpu")
 else()
   set(backends gloo nccl)
 endif()
+execute_process(COMMAND unshare --mount --net true RESULT_VARIABLE unprivileged ERROR_QUIET)
 
-add_test(NAME unit COMMAND unit_tests)
+# Test code compiles several times faster unoptimised, which takes precompiled headers of its own.
+add_compile_options(-O0)
+shardwise_add_pch(plain_test_pch <gmock/gmock.h> <filesystem> <fstream> <random> <thread>)
+target_link_libraries(plain_test_pch PRIVATE Threads::Threads GTest::gmock)
+shardwise_add_pch(test_pch <torch/torch.h> <gmock/gmock.h> <filesystem> <random>)
+target_link_libraries(test_pch PRIVATE torch Threads::Threads GTest::gmock)
 
-foreach(backend IN LISTS backends)
-  foreach(ranks 1 2 3 4 6 8)
-    set(name ranks.${backend}.${ranks})
-    set(filter "*")
-    if(ranks GREATER 4)
-      set(filter "EveryLayout.*")
-    endif()
-    add_test(NAME ${name} COMMAND shardwise_command run -n ${ranks} --no-bind --
-      $<TARGET_FILE:rank_tests> --gtest_filter=${filter})
-    set_tests_properties(${name} PROPERTIES PROCESSORS ${ranks}
-      ENVIRONMENT "SHARDWISE_TEST_BACKEND=${backend};OMP_NUM_THREADS=1")
-  endforeach()
-endforeach()
+add_library(test_settings INTERFACE)
+target_include_directories(test_settings INTERFACE
+  . ${private_includes} ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/tools)
+target_compile_definitions(test_settings INTERFACE SHARDWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(test_settings INTERFACE Threads::Threads GTest::gmock GTest::gtest)
 
-# Parts of job_tests that are slow, or need something of the machine, run under names of their own.
-set(named_filters "")
-macro(add_job_test name filter)
-  add_test(NAME ${name} COMMAND job_tests --gtest_filter=${filter})
-  string(APPEND named_filters ":${filter}")
-endmacro()
-macro(leave_out filter reason)
-  message(NOTICE "Shardwise leaves out the tests ${filter}, which need ${reason}.")
-  string(APPEND named_filters ":${filter}")
-endmacro()
-
-function(add_python_test name script)
-  add_test(NAME ${name} COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/${script})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT HF_HUB_OFFLINE=1
-    ENVIRONMENT_MODIFICATION PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+function(use_no_tensors target)
+  target_link_libraries(${target} PRIVATE test_settings)
+  shardwise_use_pch(${target} plain_test_pch)
 endfunction()
 
-add_job_test(failures "*/Failures.*")
-add_job_test(stress "Stress.*")
-add_job_test(python.ddp "PyTorch.*")
-add_python_test(python.checkpoint training/checkpoint/open_checkpoint.py)
-if(SHARDWISE_BUILD_EXAMPLES)
-  add_job_test(examples "Demo.*:Examples.*")
-  add_job_test(python.torchrun "Torchrun.*")
-  add_job_test(mpirun "Mpirun.*")
-  add_python_test(python.models examples/tiny_models.py)
-else()
-  leave_out("Demo.*:Examples.*:Torchrun.*:Mpirun.*" "the examples")
-endif()
-execute_process(COMMAND unshare --mount --net true RESULT_VARIABLE unprivileged ERROR_QUIET)
-if(unprivileged)
-  leave_out("SmallSharedMemory.*:TwoHosts.*" "root, to make namespaces")
-else()
-  add_job_test(namespaces "SmallSharedMemory.*:TwoHosts.*")
-endif()
-add_test(NAME jobs COMMAND job_tests --gtest_filter=-${named_filters})
+function(use_tensors target)
+  target_link_libraries(${target} PRIVATE shardwise::shardwise test_settings)
+  shardwise_use_pch(${target} test_pch)
+endfunction()
 
-# c10d's store looks up the name of each address that it connects to. RES_OPTIONS keeps those
-# questions from leaving the machine.
-get_directory_property(all_tests TESTS)
-set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT
-  RES_OPTIONS=attempts:0 SHARDWISE_TEST_DEVICE=${SHARDWISE_TEST_DEVICE})
-set_property(TEST ${all_tests} PROPERTY TIMEOUT 600)
-set_property(TEST stress PROPERTY TIMEOUT 3600)  # its full form
+add_library(support_process OBJECT support/process.cpp)
+use_no_tensors(support_process)
+add_library(support_tensors OBJECT support/tensors.cpp)
+use_tensors(support_tensors)
+add_library(support_ranks OBJECT support/ranks.cpp)
+use_tensors(support_ranks)
+
+add_executable(scenarios scenarios/checkpoints.cpp scenarios/failing.cpp scenarios/healthy.cpp
+  scenarios/main.cpp scenarios/stress.cpp scenarios/training.cpp)
+use_tensors(scenarios)
+
+# add_to_check(FOLDER TARGET...): checking FOLDER, or a folder above it, builds these targets.
+function(add_to_check folder)
+  while(folder)
+    string(MAKE_C_IDENTIFIER check_${folder} check)
+    if(NOT TARGET ${check})
+      add_custom_target(${check})
+      set_property(DIRECTORY APPEND PROPERTY folders ${folder})
+    endif()
+    if(ARGN)
+      add_dependencies(${check} ${ARGN})
+    endif()
+    cmake_path(GET folder PARENT_PATH folder)
+  endwhile()
+endfunction()
+
+# add_tensor_tests(FOLDER SOURCE...): tests that run in one process, and use LibTorch.
+function(add_tensor_tests folder)
+  string(MAKE_C_IDENTIFIER ${folder}_tensor_tests program)
+  list(TRANSFORM ARGN PREPEND ${folder}/)
+  add_executable(${program} ${ARGN})
+  use_tensors(${program})
+  target_link_libraries(${program} PRIVATE support_tensors GTest::gtest_main)
+  add_test(NAME ${folder}.tensors COMMAND ${program})
+  add_to_check(${folder} ${program})
+endfunction()
+
+# add_plain_tests(FOLDER SOURCE... [SHARDS N] [LABEL L]): tests that do not link LibTorch, so they
+# compile and start quickly. They test code that needs no tensors, or start whole jobs and watch them
+# from outside.
+#
+# Tests that mostly wait are divided into shards, which ctest runs side by side. A label says what
+# the machine must have, or is `stress` for a suite that also has a long form.
+function(add_plain_tests folder)
+  cmake_parse_arguments(suite "" "SHARDS;LABEL" "" ${ARGN})
+  string(MAKE_C_IDENTIFIER ${folder}_plain_tests program)
+  list(TRANSFORM suite_UNPARSED_ARGUMENTS PREPEND ${folder}/ OUTPUT_VARIABLE sources)
+  add_executable(${program} ${sources})
+  use_no_tensors(${program})
+  target_link_libraries(${program} PRIVATE shardwise_core support_process GTest::gtest_main)
+  # This suite runs whatever `add_suite` has not taken, so no test can be left out by mistake.
+  add_shards(${folder}.plain ${program} "-$<TARGET_PROPERTY:${program},other_suites>")
+  add_to_check(${folder} ${program})
+  if(NOT folder MATCHES "^(util|config|safetensors|parallel)")  # these start no job
+    add_to_check(${folder} shardwise_command scenarios)
+  endif()
+endfunction()
+
+# add_suite(FOLDER NAME FILTER [SHARDS N] [LABEL L]): runs the plain tests of FOLDER that match
+# FILTER as a suite of their own.
+function(add_suite folder name filter)
+  cmake_parse_arguments(suite "" "SHARDS;LABEL" "" ${ARGN})
+  string(MAKE_C_IDENTIFIER ${folder}_plain_tests program)
+  set_property(TARGET ${program} APPEND_STRING PROPERTY other_suites ":${filter}")
+  if(suite_LABEL STREQUAL "root" AND unprivileged)
+    message(NOTICE "Shardwise leaves out the tests ${filter}, which need root to make namespaces.")
+  else()
+    add_shards(${folder}.${name} ${program} ${filter})
+  endif()
+endfunction()
+
+# It reads its caller's `suite_SHARDS` and `suite_LABEL`.
+function(add_shards name program filter)
+  if(NOT suite_SHARDS)
+    set(suite_SHARDS 1)
+  endif()
+  foreach(shard RANGE 1 ${suite_SHARDS})
+    set(test ${name})
+    if(suite_SHARDS GREATER 1)
+      string(APPEND test .${shard})
+    endif()
+    math(EXPR index "${shard} - 1")
+    add_test(NAME ${test} COMMAND ${program} --gtest_filter=${filter})
+    set_tests_properties(${test} PROPERTIES LABELS "${suite_LABEL}"
+      ENVIRONMENT "GTEST_TOTAL_SHARDS=${suite_SHARDS};GTEST_SHARD_INDEX=${index}"
+      FAIL_REGULAR_EXPRESSION "Running 0 tests")
+  endforeach()
+endfunction()
+
+# add_python_test(FOLDER SCRIPT [LABEL L]): a unittest script, with the built programs on its PATH.
+function(add_python_test folder script)
+  cmake_parse_arguments(suite "" "LABEL" "" ${ARGN})
+  cmake_path(GET script STEM name)
+  add_test(NAME ${folder}.${name} COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/${script})
+  set_tests_properties(${folder}.${name} PROPERTIES LABELS "${suite_LABEL}"
+    ENVIRONMENT HF_HUB_OFFLINE=1
+    ENVIRONMENT_MODIFICATION PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  add_to_check(${folder})
+endfunction()
+
+# add_rank_tests(FOLDER SOURCE...): tests that every rank of a real job runs together.
+#
+# Starting a rank costs a third of a second, so a top-level folder has one program for its own rank
+# tests and those of its subfolders. A subfolder also gets a program with only its own tests, which
+# is built by its `check_` target, and run only under `ctest -C subfolder`.
+function(add_rank_tests folder)
+  string(MAKE_C_IDENTIFIER ${folder}_ranks objects)
+  list(TRANSFORM ARGN PREPEND ${folder}/)
+  add_library(${objects} OBJECT ${ARGN})
+  use_tensors(${objects})
+  string(REGEX REPLACE "/.*" "" top ${folder})
+  if(NOT TARGET ${top}_rank_tests)
+    add_rank_program(${top})
+    add_to_check(${top} ${top}_rank_tests shardwise_command)
+  endif()
+  target_link_libraries(${top}_rank_tests PRIVATE ${objects})
+  if(NOT folder STREQUAL top)
+    string(MAKE_C_IDENTIFIER ${folder} id)
+    add_rank_program(${folder} CONFIGURATIONS subfolder)
+    set_target_properties(${id}_rank_tests PROPERTIES EXCLUDE_FROM_ALL ON)
+    target_link_libraries(${id}_rank_tests PRIVATE ${objects})
+    add_to_check(${folder} shardwise_command)
+    add_dependencies(check_${id} ${id}_rank_tests)
+  endif()
+endfunction()
+
+# The program of a folder's rank tests, and a suite for each backend and number of ranks.
+function(add_rank_program folder)
+  string(MAKE_C_IDENTIFIER ${folder}_rank_tests program)
+  add_executable(${program} $<TARGET_OBJECTS:support_ranks>)
+  target_link_libraries(${program} PRIVATE
+    shardwise::shardwise test_settings support_process support_tensors)
+  set(rank_counts 1 2 3 4)
+  if(folder STREQUAL "training")
+    list(APPEND rank_counts 6 8)
+  endif()
+  foreach(backend IN LISTS backends)
+    foreach(ranks IN LISTS rank_counts)
+      set(test ${folder}.ranks.${backend}.${ranks})
+      set(filter "*")
+      set(label "")
+      if(ranks GREATER 4)
+        set(filter "EveryLayout.*")
+        set(label stress)
+      endif()
+      add_test(NAME ${test} ${ARGN} COMMAND shardwise_command run -n ${ranks} --no-bind --
+        $<TARGET_FILE:${program}> --gtest_filter=${filter})
+      # These keep cores busy, unlike most other suites, and the larger ones should start first.
+      set_tests_properties(${test} PROPERTIES PROCESSORS 2 COST ${ranks} LABELS "${label}"
+        ENVIRONMENT "SHARDWISE_TEST_BACKEND=${backend};OMP_NUM_THREADS=1")
+    endforeach()
+  endforeach()
+endfunction()
+
+# Call it after the last test has been added.
+function(finish_suites)
+  get_directory_property(tests TESTS)
+  foreach(test IN LISTS tests)
+    # c10d's store looks up the name of each address that it connects to. RES_OPTIONS keeps those
+    # queries from leaving the machine.
+    set_property(TEST ${test} APPEND PROPERTY ENVIRONMENT
+      RES_OPTIONS=attempts:0 SHARDWISE_TEST_DEVICE=${SHARDWISE_TEST_DEVICE})
+    get_test_property(${test} LABELS label)
+    if(label STREQUAL "stress")
+      set_property(TEST ${test} PROPERTY TIMEOUT 3600)  # for the long form
+    else()
+      set_property(TEST ${test} PROPERTY TIMEOUT 600)
+    endif()
+    string(REGEX MATCH "^[^.]+" folder ${test})
+    set_property(TEST ${test} APPEND PROPERTY LABELS ${folder})
+  endforeach()
+  # `./run check` reads this list.
+  get_directory_property(folders folders)
+  list(SORT folders)
+  list(JOIN folders "\n" lines)
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/folders.txt "${lines}\n")
+endfunction()

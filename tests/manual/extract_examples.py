@@ -14,8 +14,13 @@ def blocks(page):
 parts = ['#include "manual/names.h"']
 for page in map(Path, sys.argv[2:]):
     for line, code in blocks(page):
-        opening = "namespace example_{} {{" if "int main(" in code else "void example_{}() {{"
-        code = re.sub(r"^#include <(shardwise/|torch/|iostream).*", "", code, flags=re.MULTILINE)
+        private = re.findall(r'^#include ".*', code, flags=re.MULTILINE)
+        parts += private
+        is_whole = private or "int main(" in code
+        opening = "namespace example_{} {{" if is_whole else "void example_{}() {{"
+        code = re.sub(
+            r'^#include (<shardwise/|<torch/|<iostream|").*', "", code, flags=re.MULTILINE
+        )
         parts.append(f'{opening.format(len(parts))}\n#line {line} "{page}"\n{code}}}')
 if len(parts) == 1:
     sys.exit("The pages have no C++ examples.")
