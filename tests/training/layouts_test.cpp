@@ -4,6 +4,8 @@
 
 #include "support/ranks.h"
 
+#include "support/stress.h"
+
 namespace {
 
 namespace nn = torch::nn;
@@ -148,12 +150,15 @@ TEST(EveryLayout, TrainsToTheOneProcessParameters) {
       const std::string yaml = c10::str("{data: ", data, ", tensor: ", tensor,
                                         ", axes: {h: auto}, groups: {batch: [data, h]}}");
       const sw::ProcessGroupManager groups(test_layout(yaml));
+      // Except on shm, a group of many ranks on a few cores is slow, so ./run stress takes those.
+      const int widest = std::max({data, tensor, ranks / (data * tensor)});
+      const bool is_slow = ranks > 4 && widest > 3 && groups.world().backend() != "shm";
       for (const bool overlap : {false, true}) {
         // Small enough that some ranks get no samples, tokens or hidden units.
         const Sizes n{between(3, 11), between(3, 6), between(1, 13), between(3, 9), between(2, 9)};
         SCOPED_TRACE(c10::str(yaml, " overlap ", overlap, " hidden ", n.hidden, " length ",
                               n.length, " batch ", n.batch));
-        train_both(groups, n, overlap);
+        if (!is_slow || is_stress_run()) train_both(groups, n, overlap);
       }
     }
   }
