@@ -16,6 +16,6 @@ files run .ci/run '*.sh' | xargs -0 shellcheck --external-sources
 ruff format --check --quiet
 ruff check --quiet
 files '*.py' ':!tests' | xargs -0 mypy --no-error-summary
+python scripts/check_includes.py .
 python scripts/tidy_batches.py "$build"
-run-clang-tidy -quiet -hide-progress -j "$(nproc)" -p "$build/tidy" -config-file .clang-tidy
 echo "Lint passed."

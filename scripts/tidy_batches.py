@@ -1,19 +1,27 @@
-"""Writes a compilation database in which clang-tidy gets many sources at once.
+"""Runs clang-tidy on many sources at once, and skips what has not changed since it passed.
 
 Most of its time on a file goes into LibTorch's headers, which a batch reads only once. The
 library's sources can be joined as they are. Each test file gets a namespace of its own.
 """
 
 import argparse
+import hashlib
 import json
+import os
 import re
 import shlex
+import subprocess
+import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from check_includes import includes_of
 
 ROOT = Path(__file__).resolve().parent.parent
 LIBRARY_FOLDERS = ("src", "parallel", "layers", "training")
-BATCH_SIZE = 20
+INCLUDE_ROOTS = (".", "src", "include", "tests", "tools", "examples/language_model")
+CONFIG = ROOT / ".clang-tidy"
 
 
 def is_test(source: Path) -> bool:
@@ -33,36 +41,71 @@ def batch_text(sources: list[Path]) -> str:
     return "\n".join([*dict.fromkeys(headers), *bodies]) + "\n"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("build", type=Path, help="has compile_commands.json; gets tidy/")
-    build = parser.parse_args().build.resolve()
-    alike: dict[tuple[str, ...], list[Path]] = defaultdict(list)
-    entries = []
+def plan_units(build: Path, folder: Path) -> dict[Path, list[str]]:
+    """Each file to check, with its compiler flags. A batch is one top-level folder's sources."""
+    units: dict[Path, list[str]] = {}
+    batches: dict[tuple[str, tuple[str, ...]], list[Path]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_bytes()):
         source = Path(entry["file"]).resolve()
         if source.suffix != ".cpp" or source.is_relative_to(build):
             continue
         words = shlex.split(entry["command"])
-        if is_test(source) or source.relative_to(ROOT).parts[0] in LIBRARY_FOLDERS:
-            alike[tuple(words[: words.index("-o")])].append(source)
+        flags = words[: words.index("-o")]
+        top = source.relative_to(ROOT).parts[0]
+        if is_test(source) or top in LIBRARY_FOLDERS:
+            batches[top, tuple(flags)].append(source)
         else:
-            entries.append(entry)
+            units[source] = flags
+    for number, ((top, shared_flags), sources) in enumerate(batches.items()):
+        batch = folder / f"{top}_{number}.cpp"
+        batch.write_text(batch_text(sources), encoding="utf-8")
+        units = {batch: list(shared_flags)} | units  # the long ones start first
+    return units
 
+
+def inputs_hash(unit: Path, flags: list[str]) -> str:
+    """Covers the flags, the settings, and each of the project's files that `unit` reads.
+
+    Other headers and clang-tidy itself change only with the environment, and ./run then removes the
+    build folder.
+    """
+    files, unread = {CONFIG, Path(__file__)}, [unit]
+    while unread:
+        if (path := unread.pop()) not in files:
+            files.add(path)
+            unread += [header for _, header in includes_of(path, ROOT, INCLUDE_ROOTS)]
+    texts = {str(path): path.read_text(encoding="utf-8") for path in sorted(files)}
+    return hashlib.sha256(json.dumps([flags, texts]).encode()).hexdigest()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path, help="has compile_commands.json; gets tidy/")
+    build = parser.parse_args().build.resolve()
     folder = build / "tidy"
     folder.mkdir(exist_ok=True)
-    for flags, sources in alike.items():
-        for first in range(0, len(sources), BATCH_SIZE):
-            batch = folder / f"batch_{len(entries)}.cpp"
-            batch.write_text(batch_text(sources[first : first + BATCH_SIZE]), encoding="utf-8")
-            entries.append(
-                {
-                    "directory": str(build),
-                    "file": str(batch),
-                    "arguments": [*flags, "-c", str(batch)],
-                }
-            )
+    units = plan_units(build, folder)
+    entries = [
+        {"directory": str(build), "file": str(unit), "arguments": [*flags, "-c", str(unit)]}
+        for unit, flags in units.items()
+    ]
     (folder / "compile_commands.json").write_text(json.dumps(entries))
+
+    def passes(unit: Path) -> bool:
+        stamp = folder / f"{inputs_hash(unit, units[unit])}.passed"
+        if stamp.exists():
+            return True
+        command = ["clang-tidy", "--quiet", f"-p={folder}", f"--config-file={CONFIG}", str(unit)]
+        outcome = subprocess.run(command, capture_output=True, text=True)
+        if outcome.returncode != 0:
+            print(outcome.stdout, outcome.stderr, flush=True)
+            return False
+        stamp.touch()
+        return True
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        if not all(list(pool.map(passes, units))):
+            sys.exit("clang-tidy found faults.")
 
 
 if __name__ == "__main__":
