@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
-# package_check.sh ARCHIVE: builds and trains the starter project outside the checkout, from the
-# archive and from a git URL. ./run package-check calls it.
+# package_check.sh ARCHIVE: builds and trains the starter project as a user would, from the archive
+# and from a git URL, and the last release's examples. ./run package-check calls it.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 archive=$1
-work=$(mktemp -d)
+# Always the same path, so that ccache can reuse what an earlier check compiled.
+work=$root/build/package-check
+rm -rf "$work" && mkdir -p "$work"
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 export RES_OPTIONS=attempts:0
@@ -38,6 +40,9 @@ ldd "moved package/bin/shardwise" | grep -F "moved package/bin/../lib" >/dev/nul
   fail "the command does not use the library beside it"
 cmake -S starter -B from-archive "$package" --log-level=ERROR
 trains from-archive
+
+echo "== The examples and layouts of release afeb3c9"
+"$root/tests/release/check.sh" "$work/moved package" release
 
 echo "== A missing or another LibTorch, and a missing yaml-cpp"
 refused "needs LibTorch" "$package" -DCMAKE_DISABLE_FIND_PACKAGE_Torch=ON
