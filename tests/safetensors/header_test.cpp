@@ -19,6 +19,12 @@ TEST(SafetensorsHeader, DamageIsNamedAndNeverCrashes) {
   EXPECT_THAT(
       refusal(R"({"a":{"dtype":"U8","shape":[4294967296,4294967296],"data_offsets":[0,0]}})", 0),
       Mentions("impossible shape"));
+  for (const uint64_t bytes : {4, 12}) {  // fewer and more than the shape needs
+    EXPECT_THAT(refusal(R"({"a":{"dtype":"F32","shape":[2],"data_offsets":[0,)" +
+                            std::to_string(bytes) + "]}}",
+                        bytes),
+                Mentions("offsets that do not fit F32 [2]"));
+  }
 
   const std::string letters = "{}[]:,\"-.0189eF \xff";
   std::mt19937 random(1);

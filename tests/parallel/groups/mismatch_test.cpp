@@ -66,6 +66,24 @@ TEST_P(Mismatch, RootsDimsPartitionsAndKeys) {
               Mentions("loss", "accuracy"));
 }
 
+// With the lengths given, nothing but the transport's own comparison can notice the dtypes.
+TEST_P(Mismatch, EveryDataMovementComparesTheCall) {
+  const auto ones = sw::Partition::even(size, size);
+  const std::vector<std::function<void(const Tensor&)>> calls = {
+      [&](const Tensor& x) { sw::all_reduce(x, group); },
+      [&](const Tensor& x) { sw::reduce_scatter(x, 0, group, ones); },
+      [&](const Tensor& x) { sw::all_gather(x, 1, group, ones); },
+      [&](const Tensor& x) { sw::all_to_all(x, 0, 1, group, ones, ones); },
+      [&](const Tensor& x) { sw::gather(x, 1, 0, group, ones); },
+      [&](const Tensor& x) { sw::reduce(x, 0, group); },
+      [&](const Tensor& x) { sw::broadcast_(x, 0, group); }};
+  const Tensor column = four.new_ones({size, 1});
+  for (const auto& call : calls) {
+    EXPECT_THAT(disagree([&] { call(column); }, [&] { call(column.to(torch::kInt)); }),
+                Mentions("float32", "int32"));
+  }
+}
+
 TEST_P(Mismatch, NothingIsWrittenFirst) {
   const Tensor x = torch::full({rank == size - 1 ? 300'000 : 200'000}, rank + 1, doubles());
   const Tensor before = x.clone();

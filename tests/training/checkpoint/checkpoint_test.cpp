@@ -89,6 +89,15 @@ TEST_F(Checkpoint, FusedUnevenAndEmptyShardsComeBackWholeAndInOrder) {
   }
 }
 
+TEST_F(Checkpoint, AutogradSeesThatALoadChangedAWeight) {
+  nn::Linear layer(3, 2);
+  layer->to(doubles().device(), torch::kDouble);
+  sw::save(path, layer, groups);
+  const Tensor loss = layer->weight.square().sum();
+  sw::load(path, layer, groups);
+  EXPECT_THAT(error_of<c10::Error>([&] { loss.backward(); }), Mentions("inplace operation"));
+}
+
 TEST_F(Checkpoint, OfDriftedReplicasTheFirstIsSavedWithAWarning) {
   const Tensor first = flat(model);
   const int last = world().size() - 1;

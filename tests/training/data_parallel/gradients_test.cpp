@@ -173,6 +173,25 @@ TEST_P(DataPeers, BucketsAreSentDuringBackwardAndNamedOnAMismatch) {
   if (rank != 0) sw::barrier(group);
 }
 
+TEST_P(DataPeers, WithoutOverlapNoBucketIsSentDuringBackward) {
+  const auto calls_with = [](bool overlap) {
+    sw::Layout layout = test_layout();
+    if (layout.backend != "nccl") layout.backend = "gloo";  // shm never overlaps
+    layout.overlap = overlap;
+    const sw::ProcessGroupManager groups(layout);
+    nn::Sequential model(nn::Linear(2, 2), nn::Linear(2, 2));
+    model->to(doubles().device(), torch::kDouble);
+    const sw::DistributedDataParallel ddp(model, groups, /*bucket_bytes=*/1);
+    const int64_t before = groups.data().counters().calls;
+    model->forward(values({1, 2})).sum().backward();
+    return groups.data().counters().calls - before;
+  };
+  // One call agrees on which gradients exist. The others are a bucket for each of the four
+  // parameters during backward, or one bucket for all of them at its end.
+  EXPECT_EQ(calls_with(true), 1 + 4);
+  EXPECT_EQ(calls_with(false), 1 + 1);
+}
+
 TEST_P(DataPeers, MistakesAreNamed) {
   const sw::ProcessGroupManager groups(test_layout());
   const sw::ColumnParallelLinear split_over_data(2, 4, groups.data());
