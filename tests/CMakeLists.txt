@@ -14,6 +14,7 @@ add_plain_tests(transport stress_test.cpp SHARDS 2 LABEL stress)
 add_plain_tests(transport/liveness failure_test.cpp segment_test.cpp)
 add_suite(transport/liveness failures "*/Failures.*" SHARDS 5)
 add_plain_tests(transport/shm send_buffer_writer_test.cpp shared_memory_test.cpp)
+add_tensor_tests(transport/c10d c10d_transport_test.cpp)
 
 add_tensor_tests(launch device_test.cpp rendezvous_test.cpp)
 add_plain_tests(launch environment_test.cpp launchers_test.cpp namespaces_test.cpp SHARDS 2)
