@@ -100,7 +100,7 @@ def problems(root: Path) -> Iterator[str]:
         name = source.relative_to(root)
         own = folder_of(name)
         if own is None:
-            yield f"{name}: it has no place in the order; add one to FOLDERS in {Path(__file__).name}"
+            yield f"{name}: it has no place in the order; add one to FOLDERS in check_includes.py"
             continue
         for line, header in includes_of(source, root):
             if not header.is_relative_to(root):

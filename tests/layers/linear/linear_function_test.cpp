@@ -19,12 +19,11 @@ Holder seeded(at::ScalarType dtype, const Arguments&... arguments) {
   return layer;
 }
 
-/// `at::linear`. The stock module adds its bias in a separate step, which rounds differently.
-struct AtenLinearImpl : torch::nn::LinearImpl {
-  using LinearImpl::LinearImpl;
-  Tensor forward(const Tensor& x) { return at::linear(x, weight, bias); }
-};
-TORCH_MODULE(AtenLinear);
+Tensor run(sw::Linear& layer, const Tensor& x) { return layer(x); }
+/// The stock module's own forward adds the bias in a separate step, which rounds differently.
+Tensor run(torch::nn::Linear& layer, const Tensor& x) {
+  return at::linear(x, layer->weight, layer->bias);
+}
 
 TEST(DenseLinear, HasTheBitsOfAtenWhateverTheInputsStrides) {
   for (const auto dtype :
@@ -36,12 +35,12 @@ TEST(DenseLinear, HasTheBitsOfAtenWhateverTheInputsStrides) {
         const Tensor x = (dtype == torch::kComplexDouble ? torch::complex(values, values.flip(0))
                                                          : values.to(dtype))
                              .requires_grad_();
-        const Tensor y = layer(strided ? x.transpose(0, 1) : x);
+        const Tensor y = run(layer, strided ? x.transpose(0, 1) : x);
         y.backward(random_tensor(y.sizes(), 2).to(dtype));
         return std::vector{y, x.grad(), layer->weight.grad(), layer->bias.grad()};
       };
       const auto ours = results(seeded<sw::Linear>(dtype, 33, 17));
-      const auto stock = results(seeded<AtenLinear>(dtype, 33, 17));
+      const auto stock = results(seeded<torch::nn::Linear>(dtype, 33, 17));
       for (size_t i = 0; i < ours.size(); ++i) EXPECT_SAME(ours[i], stock[i]) << i;
     }
   }
@@ -52,14 +51,14 @@ TEST(DenseLinear, HasTheBitsOfAtenUnderAutocast) {
   const auto results = [&](auto layer) {
     const Tensor x = random_tensor({2, 3, 9}, 1).to(torch::kFloat).requires_grad_();
     at::autocast::set_autocast_enabled(device, true);
-    const Tensor y = layer(x);
+    const Tensor y = run(layer, x);
     at::autocast::set_autocast_enabled(device, false);
     at::autocast::clear_cache();
     y.backward(random_tensor(y.sizes(), 2).to(y.dtype()));
     return std::vector{y, x.grad(), layer->weight.grad(), layer->bias.grad()};
   };
   const auto ours = results(seeded<sw::Linear>(torch::kFloat, 9, 4));
-  const auto stock = results(seeded<AtenLinear>(torch::kFloat, 9, 4));
+  const auto stock = results(seeded<torch::nn::Linear>(torch::kFloat, 9, 4));
   EXPECT_EQ(ours[0].element_size(), 2);
   for (size_t i = 0; i < ours.size(); ++i) EXPECT_SAME(ours[i], stock[i]) << i;
 }
@@ -92,7 +91,7 @@ class LinearFunction : public OnEachGroup {
 ON_EACH(LinearFunction);
 
 TEST_P(LinearFunction, SecondDerivativesEqualStock) {
-  for_each_kind([&](auto ours, auto stock) {
+  for_each_kind([&](const auto& ours, const auto& stock) {
     const auto input_gradient = [](auto layer) {
       const Tensor x = random_tensor({2, 3, 5}, 1).requires_grad_();
       const Tensor first = torch::autograd::grad({layer(x).sin().sum()}, {x}, {}, true, true)[0];
@@ -107,7 +106,7 @@ TEST_P(LinearFunction, SecondDerivativesEqualStock) {
 }
 
 TEST_P(LinearFunction, AFrozenWeightKeepsNoInputAndGetsNoGradient) {
-  for_each_kind([&](auto ours, auto stock) {
+  for_each_kind([&](const auto& ours, const auto& stock) {
     const auto input_gradient = [](auto layer) {
       layer->weight.requires_grad_(false);
       const Tensor leaf = random_tensor({2, 3, 5}, 1).requires_grad_();
