@@ -92,7 +92,7 @@ void LinearBase::reshape(detail::LinearSpec spec) {
                              "; split a layer once, with its own sizes"));
   }
   spec_.sharded.shard(spec.sharded.split(), weight, bias);
-  spec.sharded = spec_.sharded;
+  spec.sharded = spec_.sharded;  // now the same split, and it knows whether the weight is filled
   spec.has_bias = spec_.has_bias;
   spec_ = std::move(spec);
   label() = {spec_.label, group()};

@@ -168,10 +168,12 @@ Tensor local_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, c
   if (has_tangent(x) || has_tangent(weight) || has_tangent(bias)) {
     return forward_matmul(x, weight, bias);
   }
-  if (x.dim() <= 2 || x.is_contiguous()) return run_linear_function(x, weight, bias, nullptr);
-  // As `at::linear` does for a strided input: one copy serves forward and backward, and the bias is
-  // added afterwards.
-  Tensor y = run_linear_function(x.contiguous(), weight, /*bias=*/{}, nullptr);
+  const Tensor input = autocast(x);
+  if (input.dim() <= 2 || input.is_contiguous())
+    return run_linear_function(input, weight, bias, nullptr);
+  // As `at::linear` does for a strided input: it becomes a matrix once, for forward and backward,
+  // which may take a copy, and the bias is added afterwards.
+  Tensor y = from_rows(run_linear_function(as_rows(input), weight, /*bias=*/{}, nullptr), input);
   return bias.defined() ? y.add_(autocast(bias)) : y;
 }
 

@@ -25,42 +25,42 @@ Tensor run(torch::nn::Linear& layer, const Tensor& x) {
   return at::linear(x, layer->weight, layer->bias);
 }
 
-TEST(DenseLinear, HasTheBitsOfAtenWhateverTheInputsStrides) {
-  for (const auto dtype :
-       {torch::kDouble, torch::kFloat, torch::kBFloat16, torch::kComplexDouble}) {
-    for (const bool strided : {false, true}) {
-      SCOPED_TRACE(c10::str(dtype, strided ? " strided" : ""));
-      const auto results = [&](auto layer) {
-        const Tensor values = random_tensor({6, 6, 33}, 1);
-        const Tensor x = (dtype == torch::kComplexDouble ? torch::complex(values, values.flip(0))
-                                                         : values.to(dtype))
-                             .requires_grad_();
-        const Tensor y = run(layer, strided ? x.transpose(0, 1) : x);
-        y.backward(random_tensor(y.sizes(), 2).to(dtype));
-        return std::vector{y, x.grad(), layer->weight.grad(), layer->bias.grad()};
-      };
-      const auto ours = results(seeded<sw::Linear>(dtype, 33, 17));
-      const auto stock = results(seeded<torch::nn::Linear>(dtype, 33, 17));
-      for (size_t i = 0; i < ours.size(); ++i) EXPECT_SAME(ours[i], stock[i]) << i;
-    }
-  }
-}
-
-TEST(DenseLinear, HasTheBitsOfAtenUnderAutocast) {
+/// The output and every gradient, for a contiguous, a transposed and a sliced input in turn.
+template <typename Layer>
+std::vector<Tensor> results_of(at::ScalarType dtype, bool autocast) {
   const auto device = doubles().device().type();
-  const auto results = [&](auto layer) {
-    const Tensor x = random_tensor({2, 3, 9}, 1).to(torch::kFloat).requires_grad_();
-    at::autocast::set_autocast_enabled(device, true);
+  auto layer = seeded<Layer>(dtype, 33, 17);
+  const Tensor real = random_tensor({6, 6, 40}, 1);
+  const Tensor wide =
+      c10::isComplexType(dtype) ? torch::complex(real, real.flip(0)) : real.to(dtype);
+  const Tensor sliced = wide.narrow(-1, 2, 33);
+  std::vector<Tensor> results;
+  for (const Tensor& input : {sliced.contiguous(), sliced.contiguous().transpose(0, 1), sliced}) {
+    const Tensor x = input.detach().requires_grad_();
+    layer->zero_grad();
+    at::autocast::set_autocast_enabled(device, autocast);
     const Tensor y = run(layer, x);
     at::autocast::set_autocast_enabled(device, false);
     at::autocast::clear_cache();
     y.backward(random_tensor(y.sizes(), 2).to(y.dtype()));
-    return std::vector{y, x.grad(), layer->weight.grad(), layer->bias.grad()};
-  };
-  const auto ours = results(seeded<sw::Linear>(torch::kFloat, 9, 4));
-  const auto stock = results(seeded<torch::nn::Linear>(torch::kFloat, 9, 4));
-  EXPECT_EQ(ours[0].element_size(), 2);
-  for (size_t i = 0; i < ours.size(); ++i) EXPECT_SAME(ours[i], stock[i]) << i;
+    results.insert(results.end(), {y, x.grad(), layer->weight.grad(), layer->bias.grad()});
+  }
+  return results;
+}
+
+TEST(DenseLinear, HasTheBitsOfAtenForEveryDtypeAndStride) {
+  for (const auto& [dtype, autocast] : {std::pair{torch::kDouble, false},
+                                        {torch::kFloat, false},
+                                        {torch::kFloat, true},
+                                        {torch::kBFloat16, false},
+                                        {torch::kComplexDouble, false}}) {
+    const auto ours = results_of<sw::Linear>(dtype, autocast);
+    const auto stock = results_of<torch::nn::Linear>(dtype, autocast);
+    EXPECT_EQ(ours[0].scalar_type() != dtype, autocast);
+    for (size_t i = 0; i < ours.size(); ++i) {
+      EXPECT_SAME(ours[i], stock[i]) << dtype << (autocast ? " under autocast, " : ", ") << i;
+    }
+  }
 }
 
 TEST(DenseLinear, HasForwardModeDerivatives) {
