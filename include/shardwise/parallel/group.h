@@ -51,6 +51,8 @@ class Group {
 
   /// For the library's own use.
   detail::Communicator& communicator() const { return *communicator_; }
+  /// The same, under the name that it was released with.
+  detail::Communicator& channel() const { return communicator(); }
 
  private:
   std::shared_ptr<detail::Communicator> communicator_;
