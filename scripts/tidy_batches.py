@@ -22,6 +22,8 @@ ROOT = Path(__file__).resolve().parent.parent
 LIBRARY_FOLDERS = ("src", "parallel", "layers", "training")
 INCLUDE_ROOTS = (".", "src", "include", "tests", "tools", "examples/language_model")
 CONFIG = ROOT / ".clang-tidy"
+# Only a header of LibTorch includes these, so following our own includes does not find them.
+GLOO_STAND_INS = list((ROOT / "src/transport/c10d/gloo_stand_in").rglob("*.h"))
 
 
 def is_test(source: Path) -> bool:
@@ -69,7 +71,7 @@ def inputs_hash(unit: Path, flags: list[str]) -> str:
     Other headers and clang-tidy itself change only with the environment, and ./run then removes the
     build folder.
     """
-    files, unread = {CONFIG, Path(__file__)}, [unit]
+    files, unread = {CONFIG, Path(__file__), *GLOO_STAND_INS}, [unit]
     while unread:
         if (path := unread.pop()) not in files:
             files.add(path)

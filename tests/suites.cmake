@@ -177,14 +177,14 @@ function(add_rank_program folder)
   foreach(backend IN LISTS backends)
     foreach(ranks IN LISTS rank_counts)
       set(test ${folder}.ranks.${backend}.${ranks})
-      set(filter "*")
+      set(filter "")  # a flag would override the user's GTEST_FILTER
       set(label "")
       if(ranks GREATER 4)
-        set(filter "EveryLayout.*")
+        set(filter --gtest_filter=EveryLayout.*)
         set(label stress)
       endif()
       add_test(NAME ${test} ${ARGN} COMMAND shardwise_command run -n ${ranks} --no-bind --
-        $<TARGET_FILE:${program}> --gtest_filter=${filter})
+        $<TARGET_FILE:${program}> ${filter})
       # These keep cores busy, unlike most other suites, and the larger ones should start first.
       set_tests_properties(${test} PROPERTIES PROCESSORS 2 COST ${ranks} LABELS "${label}"
         ENVIRONMENT "SHARDWISE_TEST_BACKEND=${backend};OMP_NUM_THREADS=1")
