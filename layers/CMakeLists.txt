@@ -11,6 +11,7 @@ target_sources(shardwise PRIVATE
   linear/linear_spec.cpp
   linear/matmul.cpp
   model/check_replicas.cpp
+  model/initial_values.cpp
   model/model_state.cpp
   model/model_tensors.cpp
   model/parallelize.cpp

@@ -36,7 +36,8 @@ add_rank_tests(parallel/losses losses_test.cpp vocabulary_test.cpp)
 
 add_rank_tests(layers dropout_test.cpp embedding_test.cpp sync_batch_norm_test.cpp)
 add_rank_tests(layers/linear linear_function_test.cpp linear_loss_test.cpp linear_test.cpp)
-add_rank_tests(layers/model model_state_test.cpp parallelize_test.cpp shared_weights_test.cpp)
+add_rank_tests(layers/model
+  initial_values_test.cpp model_state_test.cpp parallelize_test.cpp shared_weights_test.cpp)
 
 add_rank_tests(training layouts_test.cpp recompute_test.cpp)
 add_rank_tests(training/data_parallel gradients_test.cpp sampler_test.cpp)

@@ -4,6 +4,7 @@
 
 #include <unordered_set>
 
+#include "layers/model/initial_values.h"
 #include "layers/model/model_tensors.h"
 #include "layers/model/path_labels.h"
 #include "parallel/collectives/rng_state.h"
@@ -45,6 +46,7 @@ void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
     // After a broadcast along each axis in turn, every rank has the first replica's values.
     for (const Group& axis : replicas.axes()) broadcast_(entry.tensor, 0, axis);
   }
+  detail::warn_of_equal_shards(tensors, groups);
   for (const Group& axis : groups.axes()) {
     if (axis.name() == "data") continue;  // each copy of the model keeps its own RNG state
     const detail::RngState random({groups.device()});

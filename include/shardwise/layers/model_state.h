@@ -2,6 +2,7 @@
 
 #include <torch/ordered_dict.h>
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -14,8 +15,19 @@ namespace shardwise {
 /// would then step twice.)
 std::vector<at::Tensor> parameters(ModuleRef model);
 
+/// Sets the initial values as one process would. It calls `fill` on a whole CPU copy of each
+/// parameter in turn, a tied one once, and keeps this rank's shard. `whole` arrives with the
+/// present values, so `fill` may leave it alone. All ranks call it, with the same RNG state.
+///
+///     sw::initialize(model, [](const std::string& name, torch::Tensor whole) {
+///       if (whole.dim() == 2) torch::nn::init::normal_(whole, 0, 0.02);
+///     });
+void initialize(ModuleRef model,
+                const std::function<void(const std::string& name, at::Tensor whole)>& fill);
+
 /// Broadcasts each parameter and buffer from its first replica to the others, in place. Within each
-/// copy of the model, it also broadcasts the first rank's RNG state. All ranks call it.
+/// copy of the model, it also broadcasts the first rank's RNG state. All ranks call it. It warns if
+/// the shards of a parameter hold the same random values.
 void sync_parameters(ModuleRef model, const ProcessGroupManager& groups);
 
 /// Throws `MismatchError` on all ranks, naming the tensor and the rank, if a replica of a parameter
