@@ -2,6 +2,7 @@ target_sources(shardwise_core PRIVATE skip_init.cpp)
 
 target_sources(shardwise PRIVATE
   dropout.cpp
+  dropout_scope.cpp
   embedding.cpp
   gradient_sum.cpp
   labels.cpp
@@ -12,6 +13,7 @@ target_sources(shardwise PRIVATE
   linear/matmul.cpp
   model/check_replicas.cpp
   model/initial_values.cpp
+  model/model_copies.cpp
   model/model_state.cpp
   model/model_tensors.cpp
   model/parallelize.cpp

@@ -6,7 +6,9 @@
 #include <cmath>
 
 #include "layers/dropout_mask.h"
+#include "layers/dropout_scope.h"
 #include "parallel/collectives/arguments.h"
+#include "parallel/groups/communicator.h"
 #include "parallel/groups/trace_span.h"
 #include "parallel/sharding/split.h"
 
@@ -68,13 +70,28 @@ void DropoutImpl::pretty_print(std::ostream& stream) const {
   stream << "shardwise::Dropout(p=" << p_ << ")";
 }
 
+uint64_t DropoutImpl::next_seed(const Placement& placement) {
+  const uint64_t seed = draw_seed();
+  const auto spans_data = [](const Split& split) {
+    return split.group.communicator().copies() > 1;
+  };
+  if (!model_copy_ || std::any_of(placement.begin(), placement.end(), spans_data)) return seed;
+  if (!model_copy_->has_warned.exchange(true)) {
+    TORCH_WARN("Dropout: it was not told how the batch is split over `data`, so each copy of the ",
+               "model draws its own mask, and the result depends on the layout. Put the forward ",
+               "pass in an sw::DropoutScope.");
+  }
+  return seed + static_cast<uint64_t>(model_copy_->index);
+}
+
 at::Tensor DropoutImpl::forward(const at::Tensor& x, const Placement& placement) {
   detail::check_tensor(x);
-  const Placement checked = detail::checked_placement(placement, x.sizes(), "Dropout: the input");
+  Placement checked = detail::checked_placement(placement, x.sizes(), "Dropout: the input");
   if (!is_training() || p_ == 0) return x;
+  checked = detail::with_scoped_splits(std::move(checked), x.sizes());
   const detail::TraceSpan span("Dropout", (checked.empty() ? Group() : checked.back().group).name(),
                                detail::value_bytes(x));
-  const at::Tensor kept = x * mask_for(x, checked, draw_seed(), p_);
+  const at::Tensor kept = x * mask_for(x, checked, next_seed(checked), p_);
   return p_ == 1 ? kept : kept * (1 / (1 - p_));
 }
 

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "layers/model/initial_values.h"
+#include "layers/model/model_copies.h"
 #include "layers/model/model_tensors.h"
 #include "layers/model/path_labels.h"
 #include "parallel/collectives/rng_state.h"
@@ -40,6 +41,7 @@ void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
   const auto tensors = detail::model_tensors(model);
   detail::check_same_model(tensors, groups);
   detail::label_with_paths(model, groups);
+  detail::tell_dropouts_their_copy(model, groups.data());
   for (const auto& entry : tensors) {
     const detail::CallScope name(entry.name());
     const detail::Replicas replicas(entry.placement, groups);

@@ -26,14 +26,6 @@ Declared declared_placements(const torch::nn::Module& model) {
   return declared;
 }
 
-bool same_placement(const Placement& one, const Placement& other) {
-  return std::equal(one.begin(), one.end(), other.begin(), other.end(),
-                    [](const Split& a, const Split& b) {
-                      return a.dim == b.dim && a.partition == b.partition &&
-                             a.group.ranks() == b.group.ranks() && a.segments == b.segments;
-                    });
-}
-
 /// Sets the tensor's placement from the entries for any of its names, and removes those entries.
 void take_placement(ModelTensor& entry, Declared& declared) {
   const std::string* source = nullptr;
@@ -42,7 +34,7 @@ void take_placement(ModelTensor& entry, Declared& declared) {
       Placement placement =
           checked_placement(node.mapped(), entry.tensor.sizes(), "`" + name + "`");
       std::erase_if(placement, [](const Split& split) { return split.group.size() == 1; });
-      if (source != nullptr && !same_placement(placement, entry.placement)) {
+      if (source != nullptr && !std::ranges::equal(placement, entry.placement, same_split)) {
         throw ConfigError(concat("one tensor is placed in two ways: `", *source, "` says ",
                                  describe(entry.placement), ", and `", name, "` says ",
                                  describe(placement), "; make them agree"));

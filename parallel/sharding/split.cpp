@@ -102,6 +102,11 @@ std::vector<int64_t> whole_shape(at::IntArrayRef local, const Placement& placeme
   return shape;
 }
 
+bool same_split(const Split& one, const Split& other) {
+  return one.dim == other.dim && one.partition == other.partition &&
+         one.group.ranks() == other.group.ranks() && one.segments == other.segments;
+}
+
 int common_ranks(const Group& one, const Group& other) {
   return static_cast<int>(std::count_if(one.ranks().begin(), one.ranks().end(), [&](int rank) {
     return std::binary_search(other.ranks().begin(), other.ranks().end(), rank);

@@ -30,6 +30,9 @@ Placement checked_whole_placement(const Placement& placement, at::IntArrayRef wh
 
 std::vector<int64_t> whole_shape(at::IntArrayRef local, const Placement& placement);
 
+/// Whether both give every rank the same indices of the same dimension.
+bool same_split(const Split& one, const Split& other);
+
 /// How many ranks are in both groups. More than one means that they share an axis.
 int common_ranks(const Group& one, const Group& other);
 

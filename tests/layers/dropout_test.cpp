@@ -1,4 +1,5 @@
 #include "support/ranks.h"
+#include "support/warnings.h"
 
 namespace {
 
@@ -51,6 +52,54 @@ TEST(Dropout, KeepsTheRightShareAndScalesIt) {
   EXPECT_TRUE(model->forward(x).is_same(x));
   EXPECT_SAME(sw::Dropout(1.0)(values(3)), values(0));
   EXPECT_THROW(sw::Dropout(1.5), sw::ConfigError);
+}
+
+TEST(DropoutScope, AddsItsSplitsToThoseOfTheCall) {
+  const auto& groups = shared_groups();
+  const sw::Split batch{0, sw::Partition::even(5, groups.data().size()), groups.data()};
+  const sw::Split width{-1, sw::Partition::even(11, groups.tensor().size()), groups.tensor()};
+  torch::nn::Sequential model(sw::Dropout(0.5));
+  const Tensor whole = random_tensor({5, 11}, 1);
+  const auto dropped = [&](const Tensor& x, const sw::Placement& placement = {}) {
+    torch::manual_seed(2);
+    return model->forward(x, placement);
+  };
+  const Tensor expected = dropped(whole);
+  const Tensor part = sw::local_part(whole, {batch, width});
+  {
+    const sw::DropoutScope outer({batch});
+    EXPECT_SAME(dropped(part, {width}), sw::local_part(expected, {batch, width}));
+    const sw::DropoutScope inner({width});
+    EXPECT_SAME(dropped(part), sw::local_part(expected, {batch, width}));
+    EXPECT_SAME(dropped(part, {batch}), sw::local_part(expected, {batch, width}));
+    EXPECT_THAT(error_of<sw::ConfigError>([&] { dropped(whole.repeat({2, 1})); }),
+                Mentions("DropoutScope", "[10, 11]"));
+  }
+  EXPECT_SAME(dropped(whole), expected);
+}
+
+TEST(DropoutScope, WithoutOneEachCopyHasItsOwnMaskAndWarnsOnce) {
+  const sw::ProcessGroupManager groups(test_layout());
+  const int copies = groups.data().size();
+  for (const bool wraps : {false, true}) {
+    torch::nn::Sequential model(sw::Dropout(0.5), sw::Dropout(0.1));
+    std::optional<sw::DistributedDataParallel> ddp;
+    wraps ? void(ddp.emplace(model, groups)) : sw::sync_parameters(model, groups);
+    const Tensor x = torch::ones({1, 200}, doubles());
+    Warnings warnings;
+    {
+      const sw::DropoutScope scope({{0, sw::Partition::even(copies, copies), groups.data()}});
+      model->forward(x);
+      EXPECT_EQ(warnings.text, "");
+    }
+    torch::manual_seed(0);
+    const Tensor masks = sw::all_gather(model->forward(x), 0, groups.data());
+    EXPECT_EQ(std::get<0>(torch::unique_dim(masks, 0)).size(0), copies);
+    sw::sync_gradients(model, groups);
+    model->forward(x);
+    EXPECT_EQ(std::ranges::count(warnings.text, '\n'), copies > 1 ? 1 : 0);
+    EXPECT_EQ(warnings.text.find("sw::DropoutScope") != std::string::npos, copies > 1);
+  }
 }
 
 }  // namespace

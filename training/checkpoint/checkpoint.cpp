@@ -1,5 +1,6 @@
 #include "shardwise/training/checkpoint.h"
 
+#include "layers/model/model_copies.h"
 #include "layers/model/module_walk.h"
 #include "layers/model/path_labels.h"
 #include "parallel/groups/call_signature.h"
@@ -89,6 +90,7 @@ CheckpointValues load_all(const fs::path& path, ModuleRef model, Optimizer* opti
     for_generators->load();
   });
   label_with_paths(model, groups);
+  tell_dropouts_their_copy(model, groups.data());
   return values;
 }
 

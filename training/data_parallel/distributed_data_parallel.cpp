@@ -12,6 +12,7 @@
 
 #include <mutex>
 
+#include "layers/model/model_copies.h"
 #include "parallel/collectives/duplicate_group.h"
 #include "parallel/groups/communicator.h"
 #include "shardwise/parallel/collectives.h"
@@ -147,6 +148,7 @@ DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessG
                       "accumulation; remove that, or call sync_gradients");
   }
   detail::check_same_model(parameters, groups.data());
+  detail::tell_dropouts_their_copy(model, groups.data());
 
   // The buckets need their own communicator, because one rank may start a bucket before a call that
   // the model makes on `data`, and another rank after it.

@@ -1,3 +1,4 @@
+#include "layers/model/model_copies.h"
 #include "parallel/groups/call_signature.h"
 #include "shardwise/training/gradients.h"
 #include "training/data_parallel/buckets.h"
@@ -8,6 +9,7 @@ void sync_gradients(ModuleRef model, const ProcessGroupManager& groups) {
   if (groups.data().size() == 1) return;
   const detail::CallScope caller("sync_gradients");
   const auto parameters = detail::replicated_over_data(model, groups);
+  detail::tell_dropouts_their_copy(model, groups.data());
   std::vector<detail::GradientKind> local;
   local.reserve(parameters.size());
   for (const auto& entry : parameters) local.push_back(detail::gradient_kind(entry.tensor));

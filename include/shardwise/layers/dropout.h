@@ -4,9 +4,39 @@
 #include <torch/nn/modules/common.h>
 #include <torch/nn/pimpl.h>
 
+#include <atomic>
+#include <memory>
+
 #include "shardwise/layers/placement.h"
 
 namespace shardwise {
+
+/// While it lives, every `sw::Dropout` that this thread calls adds these splits to those of its
+/// call. Scopes nest, and `recompute` carries them into backward.
+///
+///     sw::DropoutScope scope({{0, batch_partition, groups.data()}});
+class DropoutScope {
+ public:
+  /// `placement` says which shard of the whole tensor each Dropout's input is.
+  explicit DropoutScope(const Placement& placement);
+  DropoutScope(const DropoutScope&) = delete;
+  DropoutScope& operator=(const DropoutScope&) = delete;
+  /// Takes its splits away again.
+  ~DropoutScope();
+
+ private:
+  Placement outer_;
+};
+
+namespace detail {
+
+/// Which copy of the model a Dropout belongs to. The Dropouts of one model share this record.
+struct ModelCopy {
+  int index = 0;
+  std::atomic<bool> has_warned = false;
+};
+
+}  // namespace detail
 
 /// Dropout whose mask is the same on every layout. Each call draws one seed from the default CPU
 /// generator. Whether an element is dropped depends only on that seed and on the element's index in
@@ -30,11 +60,18 @@ class DropoutImpl : public torch::nn::Cloneable<DropoutImpl> {
   /// The probability that an element is dropped.
   double p() const { return p_; }
 
+  /// For the library's own use. It is null unless the model has several copies.
+  std::shared_ptr<detail::ModelCopy>& model_copy() { return model_copy_; }
+
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(Placement())})
 
  private:
+  /// The seed of this call's mask.
+  uint64_t next_seed(const Placement& placement);
+
   double p_;
+  std::shared_ptr<detail::ModelCopy> model_copy_;
 };
 
 /// The holder of a `DropoutImpl`.
