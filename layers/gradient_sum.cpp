@@ -1,11 +1,12 @@
 #include "layers/gradient_sum.h"
 
 #include <ATen/Functions.h>
+#include <ATen/OpMathType.h>
 #include <ATen/core/VariableHooksInterface.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "parallel/collectives/sparse_sum.h"
-#include "parallel/groups/call_signature.h"
+#include "parallel/groups/communicator.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/errors.h"
 #include "shardwise/layers/label.h"
@@ -19,7 +20,6 @@ namespace {
 struct SumHook {
   struct Sum {
     Group group;
-    int divisor;
     Label label;
   };
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter;  // which owns this
@@ -29,12 +29,18 @@ struct SumHook {
     at::Tensor gradient = arriving.defined()
                               ? at::Tensor(arriving)
                               : at::zeros_like(at::Tensor(parameter.lock()).detach());
-    for (const auto& [group, divisor, label] : sums) {
+    // A 16-bit gradient is rounded once, however many steps it takes.
+    const auto dtype = gradient.scalar_type();
+    if (sums.size() > 1 || sums[0].group.communicator().copies() > 1) {
+      gradient = gradient.to(at::toOpMathType(dtype));
+    }
+    for (const auto& [group, label] : sums) {
       const CallScope caller(label.text());
       gradient = gradient.is_sparse() ? sparse_sum(gradient, group) : reduce_from(gradient, group);
-      if (divisor > 1) gradient = gradient / divisor;
+      if (const int copies = group.communicator().copies(); copies > 1)
+        gradient = gradient / copies;
     }
-    return gradient;
+    return gradient.to(dtype);
   }
 };
 
@@ -87,7 +93,7 @@ void check_not_summed_over(const at::Tensor& parameter, const Group& group) {
 }
 
 void sum_gradients_over(const at::Tensor& parameter, const Group& group, const std::string& owner,
-                        const std::string& name, int divisor) {
+                        const std::string& name) {
   if (group.size() == 1 || !(parameter.is_floating_point() || parameter.is_complex())) return;
   auto& sums = hook_of(parameter).sums;
   for (const auto& earlier : sums) {
@@ -101,7 +107,7 @@ void sum_gradients_over(const at::Tensor& parameter, const Group& group, const s
     }
   }
   std::erase_if(sums, [&](const auto& earlier) { return common_ranks(earlier.group, group) > 1; });
-  sums.push_back({group, divisor, {concat(owner, "(", name, ")"), group}});
+  sums.push_back({group, {concat(owner, "(", name, ")"), group}});
 }
 
 }  // namespace shardwise::detail

@@ -8,11 +8,12 @@
 
 namespace shardwise::detail {
 
-/// Hooks `parameter`, so that each gradient is all-reduced over `group` and divided by `divisor`
-/// before it is accumulated. A frozen parameter is hooked too. No axis is summed twice: if one
-/// group contains another, only the larger is kept. `owner` and `name` form the all-reduce's label.
+/// Hooks `parameter`, so that each gradient is summed over the model axes of `group` before it is
+/// accumulated. If the group spans `data`, the gradient is averaged over that, so `sync_gradients`
+/// changes it no further. A frozen parameter is hooked too. No axis is summed twice: if one group
+/// contains another, only the larger is kept. `owner` and `name` form the all-reduce's label.
 void sum_gradients_over(const at::Tensor& parameter, const Group& group, const std::string& owner,
-                        const std::string& name, int divisor = 1);
+                        const std::string& name);
 
 bool is_summed(const at::Tensor& parameter);
 

@@ -22,14 +22,11 @@ void SyncBatchNormImpl::reset() {
   share_parameters();
 }
 
-// Gradients must be summed over the group's model axes, and averaged over `data`. A sum over the
-// whole group, divided by its number of model copies, does both. When `sync_gradients` averages
-// them again, nothing changes.
 void SyncBatchNormImpl::share_parameters() {
-  const int copies = group_.communicator().copies();
-  if (!options.affine() || copies == group_.size()) return;
-  detail::sum_gradients_over(weight, group_, "SyncBatchNorm", "weight", copies);
-  detail::sum_gradients_over(bias, group_, "SyncBatchNorm", "bias", copies);
+  // Over `data` alone there is nothing to sum: `sync_gradients` averages the gradients.
+  if (!options.affine() || group_.communicator().copies() == group_.size()) return;
+  detail::sum_gradients_over(weight, group_, "SyncBatchNorm", "weight");
+  detail::sum_gradients_over(bias, group_, "SyncBatchNorm", "bias");
 }
 
 void SyncBatchNormImpl::pretty_print(std::ostream& stream) const {

@@ -15,10 +15,12 @@ TORCH_MODULE(Scale);
 
 class Shared : public OnEachGroup {
  protected:
-  /// The gradient after a pass over this rank's rows, of which there may be none.
+  /// The gradient after a pass over this rank's rows, of which there may be none. The loss is the
+  /// sum over all ranks.
   template <typename Module>
   Tensor gradient_of(Module&& module) const {
-    module->forward(sw::split_to(values({{1, 2}, {3, 4}}), 0, group)).sum().backward();
+    const Tensor y = module->forward(sw::split_to(values({{1, 2}, {3, 4}}), 0, group));
+    sw::mean(y.sum(), sw::StepCount{1}, group).backward();
     return module->parameters().at(0).grad();
   }
 };
@@ -29,6 +31,22 @@ TEST_P(Shared, GradientsAreSummedAsTheyArrive) {
   EXPECT_SAME(gradient_of(scale), values({4, 6}));
   EXPECT_SAME(gradient_of(scale), values({8, 12}));
   EXPECT_THAT(scale->named_parameters().keys(), testing::ElementsAre("weight"));
+}
+
+TEST_P(Shared, AveragingOverDataLeavesTheOneProcessGradient) {
+  sw::SharedWeights<Scale> scale(Scale(), group);
+  gradient_of(scale);
+  sw::sync_gradients(scale, shared_groups());
+  EXPECT_SAME(scale->weight.grad(), values({4, 6}));
+}
+
+TEST(SharedWeights, AHalfGradientWhoseMeanOverDataFitsDoesNotOverflow) {
+  const sw::ProcessGroupManager groups(test_layout());
+  sw::SharedWeights<Scale> scale(Scale(), groups.world());
+  scale->to(torch::kHalf);
+  const Tensor large = values({60000, 60000}).to(torch::kHalf);
+  scale(large).backward(torch::ones_like(large));
+  EXPECT_SAME(scale->weight.grad(), large);
 }
 
 TEST_P(Shared, FrozenCastAndClonedModulesStillSum) {
@@ -71,7 +89,8 @@ TEST_P(Shared, SparseGradientsAreSummed) {
   sw::SharedWeights<nn::Embedding> table(nn::Embedding(nn::EmbeddingOptions(3, 1).sparse(true)),
                                          group);
   table->to(doubles().device(), torch::kDouble);
-  table(sw::split_to(values({2, 0, 2}).to(torch::kLong), 0, group)).sum().backward();
+  const Tensor rows = table(sw::split_to(values({2, 0, 2}).to(torch::kLong), 0, group));
+  sw::mean(rows.sum(), sw::StepCount{1}, group).backward();
   EXPECT_TRUE(table->weight.grad().is_sparse());
   EXPECT_SAME(table->weight.grad().to_dense(), values({{1}, {0}, {2}}));
 }
