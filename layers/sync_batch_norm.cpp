@@ -54,11 +54,16 @@ double SyncBatchNormImpl::next_momentum() {
 at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
   const detail::LayerScope scope(label(), group_, input);
   _check_input_dim(input);
-  const bool tracks = options.track_running_stats();
-  const bool from_batch = is_training() || !tracks;
+  const bool from_batch = is_training() || !options.track_running_stats();
   // A single rank uses the stock kernel, unless its batch is too small, which is an error below.
   const bool alone = group_.size() == 1 && input.numel() > input.size(1);
   if (from_batch && !alone) return normalize_across_ranks(input);
+  return stock_norm(input);
+}
+
+at::Tensor SyncBatchNormImpl::stock_norm(const at::Tensor& input) {
+  const bool tracks = options.track_running_stats();
+  const bool from_batch = is_training() || !tracks;
   return at::batch_norm(input, weight, bias, running_mean, running_var, from_batch,
                         from_batch && tracks ? next_momentum() : 0, options.eps(),
                         at::globalContext().userEnabledCuDNN());
@@ -72,6 +77,7 @@ at::Tensor SyncBatchNormImpl::normalize_across_ranks(const at::Tensor& input) {
   const at::Tensor counts = all_gather(at::full({1, 1}, count, at::kDouble), 0, group_,
                                        Partition::even(group_.size(), group_.size()));
   const auto total = counts.sum().item<double>();
+  if (total == 0) return stock_norm(input);  // an empty output, and the statistics stay
   if (total < 2) {
     throw Error(group_.communicator().error_prefix("forward", detail::CallScope::current()) +
                 ": batch statistics need more than one value for each channel; use a larger batch");

@@ -53,4 +53,17 @@ TEST_P(SyncBatchNorm, BadInputIsNamed) {
               Mentions("more than one value"));
 }
 
+TEST_P(SyncBatchNorm, ABatchThatIsEmptyOnEveryRankActsAsInTheStockLayer) {
+  nn::BatchNorm2d stock(2);
+  sw::SyncBatchNorm ours(2, group);
+  const Tensor x = torch::zeros({0, 2, 3, 3});
+  stock(x).sum().backward();
+  const Tensor y = ours(x);
+  EXPECT_SAME(y, x);
+  y.sum().backward();
+  EXPECT_SAME(ours->weight.grad(), stock->weight.grad());
+  for (const auto& item : stock->named_buffers())
+    EXPECT_SAME(ours->named_buffers()[item.key()], *item);
+}
+
 }  // namespace

@@ -36,6 +36,7 @@ class SyncBatchNormImpl
   void share_parameters();
   /// Increments `num_batches_tracked`, and returns this batch's weight in the running statistics.
   double next_momentum();
+  at::Tensor stock_norm(const at::Tensor& input);
   at::Tensor normalize_across_ranks(const at::Tensor& input);
 
   Group group_;
