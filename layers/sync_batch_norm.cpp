@@ -10,6 +10,28 @@
 #include "shardwise/parallel/primitives.h"
 
 namespace shardwise {
+namespace {
+
+// ATen keeps a long sum accurate only along one run of dimensions. So a channel's values are summed
+// within each sample first, and then over the samples.
+
+/// `[N, C, ...]` to `[C]`.
+at::Tensor sum_channels(const at::Tensor& x) {
+  std::vector<int64_t> within_sample;
+  for (int64_t dim = 2; dim < x.dim(); ++dim) within_sample.push_back(dim);
+  return (within_sample.empty() ? x : x.sum(within_sample)).sum(0);
+}
+
+/// `[C]` to `[N, C, 1, ...]`, for use with `x`. Its backward sums in those two steps too.
+at::Tensor per_channel(const at::Tensor& values, const at::Tensor& x) {
+  std::vector<int64_t> shape(x.dim(), 1);
+  shape[1] = x.size(1);
+  const at::Tensor row = values.view(shape);
+  shape[0] = x.size(0);
+  return row.expand(shape);
+}
+
+}  // namespace
 
 SyncBatchNormImpl::SyncBatchNormImpl(const torch::nn::BatchNormOptions& options, const Group& group)
     : NormImplBase(options), group_(group) {
@@ -83,13 +105,9 @@ at::Tensor SyncBatchNormImpl::normalize_across_ranks(const at::Tensor& input) {
                 ": batch statistics need more than one value for each channel; use a larger batch");
   }
 
-  std::vector<int64_t> others = {0};
-  for (int64_t dim = 2; dim < input.dim(); ++dim) others.push_back(dim);
-  std::vector<int64_t> per_channel(input.dim(), 1);
-  per_channel[1] = channels;
   const at::Tensor x = input.to(at::toOpMathType(input.scalar_type()));
-  const at::Tensor local_mean = x.sum(others) / std::max<int64_t>(count, 1);
-  const at::Tensor local_squares = (x - local_mean.view(per_channel)).square().sum(others);
+  const at::Tensor local_mean = sum_channels(x) / std::max<int64_t>(count, 1);
+  const at::Tensor local_squares = sum_channels((x - per_channel(local_mean, x)).square());
 
   const auto moments =  // two of [ranks, channels]
       all_gather_with_grad(at::stack({local_mean, local_squares}).unsqueeze(0), 0, group_,
@@ -102,13 +120,14 @@ at::Tensor SyncBatchNormImpl::normalize_across_ranks(const at::Tensor& input) {
   if (is_training() && options.track_running_stats()) {
     const torch::NoGradGuard no_grad;
     const double momentum = next_momentum();
-    running_mean.mul_(1 - momentum).add_(mean, momentum);
-    running_var.mul_(1 - momentum).add_(variance, momentum * total / (total - 1));
+    // 16-bit statistics are rounded once.
+    running_mean.copy_((mean * momentum).add(running_mean, 1 - momentum));
+    running_var.copy_((variance * (momentum * total / (total - 1))).add(running_var, 1 - momentum));
   }
   at::Tensor scale = (variance + options.eps()).rsqrt();
   if (options.affine()) scale = scale * weight;
-  at::Tensor y = (x - mean.view(per_channel)) * scale.view(per_channel);
-  if (options.affine()) y = y + bias.view(per_channel);
+  at::Tensor y = (x - per_channel(mean, x)) * per_channel(scale, x);
+  if (options.affine()) y = y + per_channel(bias.to(x.scalar_type()), x);
   return y.to(input.scalar_type());
 }
 

@@ -66,4 +66,20 @@ TEST_P(SyncBatchNorm, ABatchThatIsEmptyOnEveryRankActsAsInTheStockLayer) {
     EXPECT_SAME(ours->named_buffers()[item.key()], *item);
 }
 
+TEST(SyncBatchNormWithPeers, SumsOfMillionsOfFloatsStayAccurate) {
+  // One rank runs the stock kernel, which has its own rounding.
+  const double tolerance = world().size() > 1 ? 1e-6 : 1e-2;
+  const int64_t samples = 500'000;
+  const auto options = doubles().dtype(torch::kFloat);
+  const Tensor sample = torch::tensor({0.1, 0.7, 1.3, 2.9}, options).view({1, 2, 2});
+  const int64_t mine = sw::Partition::even(samples, world().size()).size(world().rank());
+  sw::SyncBatchNorm norm(nn::BatchNormOptions(2).momentum(1.0), world());
+  norm->to(options.device());
+  const Tensor y = norm(sample.repeat({mine, 1, 1}));
+  sw::mean(y.sum(), y.numel(), world()).backward();
+  EXPECT_CLOSE(norm->running_mean, torch::tensor({0.4, 2.1}, options), tolerance);
+  EXPECT_CLOSE(norm->running_var, torch::tensor({0.09, 0.64}, options), 2 * tolerance);
+  EXPECT_CLOSE(norm->bias.grad(), torch::tensor({0.5, 0.5}, options), tolerance);
+}
+
 }  // namespace
