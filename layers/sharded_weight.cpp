@@ -11,23 +11,24 @@
 namespace shardwise::detail {
 namespace {
 
-// An unfilled parameter has a NaN as its first value, and no other value written. That mark
-// survives `to` and `clone`, and any way of filling the parameter removes it.
+// An unfilled parameter starts with a NaN and an infinity, and has no other value written. That
+// mark survives `to`, `clone` and scaling, and any way of filling the parameter removes it. Weights
+// that have diverged to NaN do not have it.
 
-bool has_values(const at::Tensor& parameter) {
-  return parameter.defined() && parameter.numel() > 0;
-}
-
-at::Tensor first_value(const at::Tensor& parameter) {
-  return parameter.detach().as_strided({}, {});
+/// The first two values, or as many as there are.
+at::Tensor first_values(const at::Tensor& parameter) {
+  if (!parameter.defined()) return at::empty({0});
+  return parameter.detach().as_strided({std::min<int64_t>(2, parameter.numel())}, {1});
 }
 
 void mark_unfilled(const at::Tensor& parameter) {
-  if (has_values(parameter)) first_value(parameter).fill_(NAN);
+  first_values(parameter).fill_(INFINITY).slice(0, 0, 1).fill_(NAN);
 }
 
 bool is_unfilled(const at::Tensor& parameter) {
-  return has_values(parameter) && first_value(parameter).isnan().item<bool>();
+  const at::Tensor first = first_values(parameter);
+  return first.numel() > 0 && first[0].isnan().item<bool>() &&
+         first.slice(0, 1).isinf().all().item<bool>();
 }
 
 at::Tensor empty_shard_of(std::vector<int64_t> shape, const Split& split,

@@ -130,4 +130,17 @@ TEST(SkipInit, DrawsNothingAndRefusesUseUntilFilled) {
   EXPECT_SAME(model->forward(ids), torch::zeros({1, 7}, torch::kDouble));
 }
 
+TEST(Parallelize, AWeightThatStartsWithNanIsNotTakenForAnUnfilledOne) {
+  const sw::SkipInit skip;
+  const sw::Linear layer(3, 8);
+  const nn::Sequential model(layer);
+  Tensor weight = random_tensor({8, 3}, 1).to(torch::kCPU, torch::kFloat);
+  weight[0][0] = NAN;
+  layer->weight.detach().copy_(weight);
+  layer->bias.detach().fill_(NAN);
+  EXPECT_TRUE(layer->is_filled());
+  sw::parallelize(model, {{.pattern = "0", .style = "column"}}, shared_groups());
+  EXPECT_SAME(sw::full_state(model, shared_groups())["0.weight"], weight);
+}
+
 }  // namespace
