@@ -50,6 +50,7 @@ EmbeddingImpl& EmbeddingImpl::operator=(const EmbeddingImpl& other) {
   options = other.options;
   sharded_ = other.sharded_;
   sequence_dim_ = other.sequence_dim_;
+  was_assigned_ = true;
   weight.set_data(other.weight.detach());
   parameters_["weight"] = weight;
   return *this;

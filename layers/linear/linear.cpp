@@ -43,7 +43,8 @@ void draw_part(const Tensor& local, int64_t rows, int64_t columns, const Split& 
 }  // namespace
 
 void LinearBase::build(torch::nn::Module& module) {
-  if (tied_to_) tied_to_->reset();  // a clone throws in forward unless it is tied again
+  // A clone throws in forward unless it is tied again.
+  if (tied_to_) original_table_ = std::exchange(*tied_to_, {});
   weight = module.register_parameter(
       "weight", spec_.sharded.empty_shard(spec_.out_features, spec_.in_features));
   bias = module.register_parameter("bias", spec_.has_bias ? at::empty({weight.size(0)}) : Tensor(),
@@ -54,6 +55,7 @@ void LinearBase::build(torch::nn::Module& module) {
 void LinearBase::assign(const LinearBase& other) {
   if (tied_to_) {
     weight.set_data(other.weight.detach());
+    is_tied_clone_ = tied_to_->lock() != other.original_table_.lock();
   } else {
     weight = other.weight;
     tied_to_ = other.tied_to_;
@@ -83,6 +85,7 @@ void LinearBase::tie(const Embedding& embedding) {
   }
   weight = embedding->weight;
   tied_to_ = embedding.ptr();
+  is_tied_clone_ = false;
 }
 
 void LinearBase::reshape(detail::LinearSpec spec) {
@@ -121,13 +124,21 @@ std::map<std::string, Placement> LinearBase::placements() const {
   return all;
 }
 
+// A parent's `clone()` ties new children in `reset()`, and then assigns to them. But a container
+// among them replaces its own children, and leaves this layer tied to a table outside the model.
+bool LinearBase::tie_came_apart() const {
+  if (!tied_to_) return false;
+  const auto table = tied_to_->lock();
+  return !table || (is_tied_clone_ && !table->was_assigned_);
+}
+
 void LinearBase::check_input(const Tensor& input) {
   const int64_t width =
       spec_.is_column() || spec_.has_whole_io ? spec_.in_features : weight.size(1);
   try {
     spec_.sharded.require_filled(weight, bias);
     detail::require(
-        !tied_to_ || !tied_to_->expired(),
+        !tie_came_apart(),
         "the embedding that it was tied to is gone, as after clone() when the two are not "
         "children of one module; call tie_weight again");
     detail::check_tensor(input);

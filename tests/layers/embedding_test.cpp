@@ -133,4 +133,27 @@ TEST_P(Embeddings, ATieThatCannotHoldIsAnError) {
       Mentions("[4, 1]", "[5, 1]"));
 }
 
+struct TiedThroughContainer : nn::Cloneable<TiedThroughContainer> {
+  TiedThroughContainer() { TiedThroughContainer::reset(); }
+  void reset() override {
+    table = sw::Embedding(4, 2);
+    body = register_module("body", nn::Sequential(table));
+    head = register_module("head", sw::Linear(2, 4));
+    head->tie_weight(table);
+  }
+  sw::Embedding table{nullptr};
+  nn::Sequential body{nullptr};
+  sw::Linear head{nullptr};
+};
+
+TEST(Embedding, ATieThatACloneCannotKeepIsAnErrorUntilItIsMadeAgain) {
+  const TiedThroughContainer first;
+  const auto copy = std::dynamic_pointer_cast<TiedThroughContainer>(first.clone());
+  EXPECT_THAT(error_of<sw::Error>([&] { copy->head(torch::ones({2})); }),
+              Mentions("clone()", "tie_weight"));
+  copy->head->tie_weight(sw::Embedding(copy->body->ptr<sw::EmbeddingImpl>(0)));
+  EXPECT_NO_THROW(copy->head(torch::ones({2})));
+  EXPECT_EQ(sw::parameters(copy).size(), 2U);
+}
+
 }  // namespace

@@ -12,6 +12,8 @@
 
 namespace shardwise {
 
+class LinearBase;
+
 /// An embedding table whose rows are split evenly over a group. Each rank looks up the ids whose
 /// rows it holds, and the results are all-reduced. It takes every stock option. Under the same
 /// seed, its shards are slices of the initial values that `torch::nn::Embedding` would have.
@@ -65,12 +67,15 @@ class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
   at::Tensor weight;
 
  private:
+  friend class LinearBase;
+
   void check_ids(const at::Tensor& ids);
   at::Tensor look_up(const at::Tensor& local_ids);
   std::optional<int64_t> local_padding_row() const;
 
   detail::ShardedWeight sharded_;
   std::optional<int64_t> sequence_dim_;
+  bool was_assigned_ = false;  // as a parent's `clone()` does with the children that it keeps
 };
 /// A drop-in for `torch::nn::Embedding` that a plan can split.
 TORCH_MODULE(Embedding);

@@ -133,9 +133,13 @@ class LinearBase : public Sharded, public detail::Labelled {
   at::Tensor compute_column(const at::Tensor& input) const;
   at::Tensor compute_row(const at::Tensor& input) const;
   void check_input(const at::Tensor& input);
+  bool tie_came_apart() const;
 
   detail::LinearSpec spec_;
   std::optional<std::weak_ptr<EmbeddingImpl>> tied_to_;
+  // In a clone: the table that the original was tied to.
+  std::weak_ptr<EmbeddingImpl> original_table_;
+  bool is_tied_clone_ = false;
 };
 
 /// `LinearBase` as a `torch::nn` module. Each derived class declares its own `forward`, because
