@@ -107,6 +107,10 @@ void check_ties(ModuleRef model, const std::vector<LayerPlan>& layers,
 
 /// A fused weight that is split without `segments` passes every shape check, but computes garbage.
 void warn_of_fused_columns(const std::vector<LayerPlan>& layers) {
+  std::map<std::string, std::map<int64_t, const LayerPlan*>> rows;  // by parent, then by width
+  for (const LayerPlan& row : layers) {
+    if (row.entry->style == "row") rows[row.parent()][row.weight.partition.total()] = &row;
+  }
   const PlanEntry* warned = nullptr;
   for (const LayerPlan& column : layers) {
     const PlanEntry& entry = *column.entry;
@@ -114,13 +118,12 @@ void warn_of_fused_columns(const std::vector<LayerPlan>& layers) {
       continue;
     const int64_t width = column.weight.partition.total();
     const LayerPlan* suspect = nullptr;
-    bool paired = false;
-    for (const LayerPlan& row : layers) {
-      if (row.entry->style != "row" || row.parent() != column.parent()) continue;
-      paired |= row.weight.partition.total() == width;
-      if (width % row.weight.partition.total() == 0) suspect = &row;
+    const auto& siblings = rows[column.parent()];
+    for (const auto& [row_width, row] : siblings) {
+      if (width % row_width == 0) suspect = row;
     }
-    if (paired || suspect == nullptr || std::exchange(warned, &entry) == &entry) continue;
+    if (siblings.contains(width) || suspect == nullptr || std::exchange(warned, &entry) == &entry)
+      continue;
     TORCH_WARN("parallelize: `", column.path, "` is ", width / suspect->weight.partition.total(),
                " times as wide as the input of `", suspect->path,
                "`. If its weight is fused (q/k/v, ",
@@ -134,19 +137,19 @@ void parallelize(ModuleRef model, const Plan& plan, const ProcessGroupManager& g
   Layout layout = groups.layout();
   layout.plan = plan;
   detail::validate(layout);
-  std::vector<std::pair<std::string, Module*>> modules;
+  detail::PatternIndex patterns;
+  for (const PlanEntry& entry : plan) patterns.add(entry.pattern);
+  std::vector<std::vector<std::pair<std::string, Module*>>> matches(plan.size());
   detail::for_each_descendant(model.get(), [&](const std::string& path, Module& module) {
-    modules.emplace_back(path, &module);
+    for (const size_t index : patterns.matches(path)) matches[index].emplace_back(path, &module);
   });
 
   std::vector<LayerPlan> layers;  // one for each path; a module may have several
   std::map<const Module*, const PlanEntry*> entry_of;
   std::vector<std::string> problems;
-  for (const PlanEntry& entry : plan) {
-    bool matched = false;
-    for (const auto& [path, module] : modules) {
-      if (!detail::match_path(entry.pattern, path)) continue;
-      matched = true;
+  for (size_t index = 0; index < plan.size(); ++index) {
+    const PlanEntry& entry = plan[index];
+    for (const auto& [path, module] : matches[index]) {
       try {
         const PlanEntry* first = entry_of.emplace(module, &entry).first->second;
         if (first != &entry) throw ConfigError("`" + first->pattern + "` matches it too; keep one");
@@ -157,7 +160,7 @@ void parallelize(ModuleRef model, const Plan& plan, const ProcessGroupManager& g
         break;  // its other matches are most likely the same
       }
     }
-    if (!matched) {
+    if (matches[index].empty()) {
       problems.push_back("`" + entry.pattern +
                          "` matches no module; sw::summary lists the names, and * is one element");
     }
