@@ -40,6 +40,7 @@ add_rank_tests(layers/model
   initial_values_test.cpp model_state_test.cpp parallelize_test.cpp shared_weights_test.cpp)
 
 add_rank_tests(training layouts_test.cpp recompute_test.cpp)
+add_tensor_tests(training recompute_property_test.cpp)
 add_rank_tests(training/data_parallel gradients_test.cpp sampler_test.cpp)
 add_plain_tests(training/data_parallel pytorch_ddp_test.cpp LABEL pytorch)
 add_rank_tests(training/optim adamw_test.cpp clip_test.cpp)

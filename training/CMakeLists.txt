@@ -17,8 +17,11 @@ target_sources(shardwise PRIVATE
   data_parallel/sampler.cpp
   data_parallel/sync_gradients.cpp
   end_of_backward.cpp
+  external_tensors.cpp
   optim/adamw.cpp
   optim/clip_grad_norm.cpp
   recompute.cpp
+  replay.cpp
+  subgraph.cpp
   verify/diagnosis.cpp
   verify/verify.cpp)

@@ -121,11 +121,49 @@ TEST(RecomputeAlone, TakesFunctionsWithSeveralInputsAndOutputsAndKeepsNoActivati
   const auto in_place = [](const Tensor& input) { return input.mul_(2).sin(); };
   EXPECT_THAT(error_of<sw::Error>([&] { sw::recompute(in_place, values({1})); }),
               Mentions("in place"));
+}
 
-  const Tensor x = torch::ones({2}, torch::requires_grad());
-  const Tensor y = sw::recompute(nn::Sequential(nn::Linear(2, 2)), x).sum();
-  EXPECT_THAT(error_of<sw::Error>([&] { torch::autograd::grad({y}, {x}); }),
-              Mentions("backward()"));
+TEST(RecomputeAlone, CarriesTheDropoutScopeIntoBackward) {
+  sw::Dropout drop(0.5);
+  const Tensor x = torch::ones({2, 50}, doubles()).requires_grad_();
+  const Tensor y = [&] {
+    const int size = world().size();
+    const sw::DropoutScope scope({{0, sw::Partition::even(2L * size, size), world()}});
+    return sw::recompute(drop, x);
+  }();
+  y.sum().backward();
+  EXPECT_SAME(x.grad(), y);
+}
+
+TEST(RecomputeAlone, ASecondRunThatWouldDifferIsRefused) {
+  struct Batch {
+    Tensor hidden, mask;
+  };
+  nn::Sequential model(nn::Linear(4, 4), sw::Dropout(0.5));
+  Batch batch;
+  double scale = 1;
+  const auto block = [&](const Batch& given) {
+    return model->forward(given.hidden + given.mask) * scale;
+  };
+  const auto refusal = [&](const std::function<void()>& change) {
+    batch = {torch::ones({9, 4}), torch::ones({9, 4})};
+    const Tensor y = sw::recompute(block, batch);
+    change();
+    return error_of<sw::Error>([&] { y.sum().backward(); });
+  };
+  EXPECT_THAT(refusal([&] { batch.mask.uniform_(); }), Mentions("[9, 4]", "changed in place"));
+  EXPECT_THAT(refusal([&] { model->parameters()[0].detach().add_(1); }), Mentions("[4, 4]"));
+  const auto differs = Mentions("did not compute in backward what it computed in forward");
+  EXPECT_THAT(refusal([&] { scale = 2; }), differs);
+  EXPECT_THAT(refusal([&] { model->parameters()[1].set_requires_grad(false); }), differs);
+  EXPECT_THAT(refusal([&] { model->eval(); }), differs);
+
+  batch.hidden = torch::ones({2}, torch::requires_grad()) * 2;
+  const auto in_place = [](const Batch& given) { return given.hidden.mul_(2); };
+  EXPECT_THAT(error_of<sw::Error>([&] { sw::recompute(in_place, batch); }), Mentions("in place"));
+  const Tensor loss = sw::recompute(model, torch::ones({4})).sum();
+  loss.backward();
+  EXPECT_THAT(error_of<sw::Error>([&] { loss.backward(); }), Mentions("retain_graph"));
 }
 
 TEST_P(Recompute, ASequenceParallelColumnKeepsOnlyItsShard) {

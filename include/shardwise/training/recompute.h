@@ -11,7 +11,9 @@
 namespace shardwise {
 namespace detail {
 
-using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
+/// Runs the user's function, and returns the tensors of its result.
+using TensorFunction = std::function<std::vector<at::Tensor>()>;
+/// `inputs` are the tensors that could be found among the function's arguments.
 std::vector<at::Tensor> recompute_tensors(TensorFunction function,
                                           const std::vector<at::Tensor>& inputs);
 
@@ -79,9 +81,10 @@ void replace_tensors(Value& value, const std::vector<at::Tensor>& tensors) {
 /// runs it again, with the same RNG state and autocast state. `function` is a callable, a module, a
 /// holder or a pointer to a module. It returns a tensor, or a vector or tuple of them.
 ///
-/// Parameters that it uses get their gradients. Any other tensor that needs one must be among the
-/// inputs, and whatever it captures by reference must live until backward. Use `backward()`:
-/// `torch::autograd::grad` cannot see inside it, and throws.
+/// The values and gradients are those of the plain call, and tensors that it updates, such as
+/// running statistics, are updated once. Whatever it captures by reference must live until
+/// backward. Backward throws if the second run would differ from the first, as after a change to a
+/// tensor that it reads, or after `eval()`.
 ///
 ///     x = sw::recompute(block, x);
 template <typename Function, typename... Inputs>
@@ -93,22 +96,18 @@ auto recompute(Function&& function, const Inputs&... inputs) {
   };
   if (!c10::GradMode::is_enabled()) return call(stored, arguments);
 
-  // The first run's result is the template for ours, with its tensors replaced by autograd's
-  // outputs. The closure holds placeholders, so that only autograd keeps the input tensors alive.
+  // The first run's result is the template for ours, with its tensors replaced.
   using Result = decltype(call(stored, arguments));
   static_assert(detail::kIsTraversable<Result>, "return a tensor, or a vector or tuple of them");
   const auto first = std::make_shared<std::optional<Result>>();
-  const auto tensors = detail::tensors_in(arguments);
-  detail::replace_tensors(arguments, std::vector(tensors.size(), at::empty({0})));
   const auto outputs = detail::recompute_tensors(
-      [stored, arguments, call, slot = std::weak_ptr(first)](const auto& given) mutable {
+      [stored, arguments, call, slot = std::weak_ptr(first)]() mutable {
         auto values = arguments;
-        detail::replace_tensors(values, given);
         Result result = call(stored, values);
         if (const auto wanted = slot.lock()) *wanted = result;
         return detail::tensors_in(result);
       },
-      tensors);
+      detail::tensors_in(arguments));
   Result result = std::move(**first);
   detail::replace_tensors(result, outputs);
   return result;

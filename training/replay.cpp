@@ -1,0 +1,121 @@
+#include "training/replay.h"
+
+#include <ATen/Functions.h>
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+
+#include "layers/dropout_scope.h"
+#include "parallel/groups/call_signature.h"
+#include "shardwise/errors.h"
+#include "util/text.h"
+
+namespace shardwise::detail {
+namespace {
+
+constexpr std::array kAutocastDevices = {c10::kCPU, c10::kCUDA};
+constexpr int64_t kSampleValues = 4096;
+
+/// The default generators of the CPU and of the inputs' devices.
+RngState rng_state_for(const std::vector<at::Tensor>& inputs) {
+  std::vector<c10::Device> devices;
+  devices.reserve(inputs.size());
+  for (const at::Tensor& input : inputs) devices.push_back(input.device());
+  return RngState(devices);
+}
+
+int64_t sum_of_versions(const std::vector<at::Tensor>& inputs) {
+  int64_t sum = 0;
+  for (const at::Tensor& input : inputs) sum += input.is_inference() ? 0 : input._version();
+  return sum;
+}
+
+}  // namespace
+
+ThreadSettings::ThreadSettings()
+    : caches_casts_(at::autocast::is_autocast_cache_enabled()), dropout_splits_(scoped_splits()) {
+  for (size_t i = 0; i < kAutocastDevices.size(); ++i) {
+    autocast_[i] = {at::autocast::is_autocast_enabled(kAutocastDevices[i]),
+                    at::autocast::get_autocast_dtype(kAutocastDevices[i])};
+  }
+}
+
+ThreadSettings ThreadSettings::without_cast_cache() && {
+  caches_casts_ = false;
+  return std::move(*this);
+}
+
+void ThreadSettings::restore() const {
+  for (size_t i = 0; i < kAutocastDevices.size(); ++i) {
+    at::autocast::set_autocast_enabled(kAutocastDevices[i], autocast_[i].first);
+    at::autocast::set_autocast_dtype(kAutocastDevices[i], autocast_[i].second);
+  }
+  at::autocast::set_autocast_cache_enabled(caches_casts_);
+  scoped_splits() = dropout_splits_;
+}
+
+Replay::Replay(TensorFunction function, std::vector<at::Tensor> inputs)
+    : function_(std::move(function)),
+      inputs_(std::move(inputs)),
+      input_versions_(sum_of_versions(inputs_)),
+      rng_state_(rng_state_for(inputs_)) {
+  // A view of a changed tensor makes its node when it is asked, which must not be during a run.
+  for (const at::Tensor& input : inputs_) input.grad_fn();
+}
+
+std::vector<at::Tensor> Replay::call() const {
+  const auto restore = c10::make_scope_exit([now = ThreadSettings()] { now.restore(); });
+  settings_.restore();
+  const at::AutoGradMode with_grad(true);
+  return function_();
+}
+
+void Replay::check_inputs(const char* who) const {
+  if (sum_of_versions(inputs_) == input_versions_) return;
+  throw Error(concat("recompute: ", who,
+                     " changed an input in place, so the function cannot be run again; clone the "
+                     "input first"));
+}
+
+void Replay::run_first(const Use& use) {
+  Subgraph graph;
+  const auto outputs = externals_.record([this] { return call(); }, graph);
+  graph.close();
+  check_inputs("the function");
+  use(outputs, graph);
+}
+
+void Replay::run_again(const Use& use) const {
+  check_inputs("code after the forward pass");
+  externals_.rewound([&] {
+    Subgraph graph;
+    const auto outputs = [&] {
+      // So that these calls never pair with those of a rank that is in a forward pass.
+      const CallScope caller("recompute");
+      const auto restore = c10::make_scope_exit([now = rng_state_for(inputs_)] { now.restore(); });
+      rng_state_.restore();
+      return call();
+    }();
+    graph.close();
+    use(outputs, graph);
+  });
+}
+
+at::Tensor sample_of(const at::Tensor& output) {
+  // The step is odd, so that it does not stay in one column.
+  const int64_t step = output.numel() / kSampleValues | 1;
+  return output.detach().take(
+      at::arange(0, output.numel(), step, output.options().dtype(at::kLong)));
+}
+
+bool samples_agree(const at::Tensor& first, const at::Tensor& second) {
+  if (first.sizes() != second.sizes() || first.dtype() != second.dtype()) return false;
+  if (first.equal(second)) return true;
+  // Some GPU kernels add in a different order each time, which can change a value's last bit.
+  const double tolerance = !first.is_cpu() && first.element_size() == 2 ? 2e-2 : 1e-5;
+  const auto wide = first.is_complex() ? at::kComplexDouble : at::kDouble;
+  const at::Tensor expected = first.to(at::kCPU, wide);
+  const auto largest = expected.abs().nan_to_num(0, 0).max().item<double>();
+  return second.to(at::kCPU, wide).allclose(expected, 0, tolerance * largest, /*equal_nan=*/true);
+}
+
+}  // namespace shardwise::detail
