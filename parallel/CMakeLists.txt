@@ -15,6 +15,7 @@ target_sources(shardwise PRIVATE
   collectives/sparse_sum.cpp
   collectives/value_collectives.cpp
   collectives/wire_format.cpp
+  groups/backward_passes.cpp
   groups/call_signature.cpp
   groups/communicator.cpp
   groups/communicator_factory.cpp

@@ -41,7 +41,7 @@ add_rank_tests(layers/model
 
 add_rank_tests(training layouts_test.cpp recompute_test.cpp)
 add_tensor_tests(training recompute_property_test.cpp)
-add_rank_tests(training/data_parallel gradients_test.cpp sampler_test.cpp)
+add_rank_tests(training/data_parallel gradients_test.cpp sampler_test.cpp steps_test.cpp)
 add_plain_tests(training/data_parallel pytorch_ddp_test.cpp LABEL pytorch)
 add_rank_tests(training/optim adamw_test.cpp clip_test.cpp)
 add_rank_tests(training/checkpoint

@@ -12,11 +12,12 @@ target_sources(shardwise PRIVATE
   checkpoint/slice_gather.cpp
   checkpoint/slice_reader.cpp
   checkpoint/writer.cpp
+  data_parallel/agreement.cpp
   data_parallel/buckets.cpp
   data_parallel/distributed_data_parallel.cpp
+  data_parallel/model_watch.cpp
   data_parallel/sampler.cpp
   data_parallel/sync_gradients.cpp
-  end_of_backward.cpp
   external_tensors.cpp
   optim/adamw.cpp
   optim/clip_grad_norm.cpp

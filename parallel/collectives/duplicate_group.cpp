@@ -10,6 +10,7 @@ Group duplicate_group(const Group& group, const std::string& name) {
   const CommunicatorFactory& factory = original.factory();
   Members members = original.members();
   members.key += concat("/", original.next_number("duplicate"));
+  members.is_duplicate = true;
   const bool reserves = members.rank == 0 && factory.can_share_memory(members);
   const auto region =
       all_gather_object(reserves ? factory.reserve_shm(members) : "", group).front();

@@ -30,6 +30,8 @@ struct CallSignature {
   std::string contents = {};  // anything else
   /// Why this rank cannot make the call. It still joins the comparison, so that all ranks throw.
   std::string invalid_argument = {};
+  /// How many backward passes had thrown when the call was made. It is not compared.
+  int64_t failed_passes = 0;
 
   /// Never `kUnchecked`.
   Fingerprint fingerprint() const;

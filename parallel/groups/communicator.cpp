@@ -53,7 +53,9 @@ Communicator::InUseGuard::InUseGuard(Communicator& communicator, std::string_vie
 
 Communicator::CallRecorder::CallRecorder(Communicator& communicator, const CallSignature& signature,
                                          int64_t bytes)
-    : communicator_(communicator), span_(signature.operation, communicator.name(), bytes) {
+    : communicator_(communicator),
+      span_(signature.operation, communicator.name(), bytes),
+      failed_passes_(signature.failed_passes) {
   // A failed job's log stays as it was, for the other ranks' reports.
   if (communicator.detector_ == nullptr || communicator.detector_->failed()) return;
   log_id_ = communicator.members().job->calls->begin(communicator.name(), ++communicator.calls_,
@@ -65,6 +67,12 @@ Communicator::CallRecorder::CallRecorder(Communicator& communicator, const CallS
 Communicator::CallRecorder::~CallRecorder() {
   if (log_id_ == 0) return;
   if (!communicator_.detector_->failed()) communicator_.members().job->calls->end(log_id_, failed);
+  if (!failed &&
+      failed_passes_ != communicator_.settled_failures_.load(std::memory_order_relaxed)) {
+    communicator_.settled_failures_ = failed_passes_;
+    if (communicator_.copies() > 1 && !communicator_.members().is_duplicate)
+      communicator_.members().job->settled_failures = failed_passes_;
+  }
   const auto waited = communicator_.options_.host->waited();
   if (waited != communicator_.counted_wait_) {
     communicator_.counters()->waited +=
@@ -75,6 +83,25 @@ Communicator::CallRecorder::~CallRecorder() {
 int64_t Communicator::next_number(const std::string& kind) {
   const std::lock_guard lock(numbers_mutex_);
   return ++numbers_[kind];
+}
+
+int64_t Communicator::unsettled(int64_t failed_passes) const {
+  const int64_t over_data = copies() > 1 ? members().job->settled_failures.load() : 0;
+  return std::max<int64_t>(0, failed_passes - std::max(settled_failures_.load(), over_data));
+}
+
+std::string Communicator::fail_out_of_step(const std::vector<int64_t>& counts) {
+  const int64_t fewest = *std::min_element(counts.begin(), counts.end());
+  std::vector<int> ahead;
+  for (size_t rank = 0; rank < counts.size(); ++rank) {
+    if (counts[rank] > fewest) ahead.push_back(members().ranks[rank]);
+  }
+  std::string text =
+      concat("backward() threw on ", name_ranks(ahead), " but not on all of '", name(),
+             "', so the ranks are now in different training steps, and the job cannot go on. To "
+             "skip a step, have all ranks skip it.");
+  detector_->fail(text);
+  return text;
 }
 
 void Communicator::fail_call(std::string_view operation, const std::string& problem) {
@@ -105,7 +132,7 @@ std::shared_ptr<Work> Communicator::start(std::string_view operation, const at::
   auto work = std::make_shared<Work>(input, on_gpu ? side_stream_ : std::nullopt,
                                      on_gpu && options_.nccl ? detector_->failure_flag() : nullptr);
   auto run = [this, work, body = std::move(body), bytes = value_bytes(input),
-              signature = CallSignature{.operation = operation, .caller = CallScope::current()}] {
+              signature = signature_for(operation)] {
     work->run([&] { return execute(signature, bytes, body); });
   };
 
@@ -144,8 +171,7 @@ void Communicator::rethrow_as_public_error(CallContext& call) {
       }
     } catch (const CallMismatch&) {
       throw MismatchError(prefix + ": the ranks made different calls.\n" +
-                          gather_call_descriptions(signature) +
-                          "Every rank of a group must make the same calls in the same order.");
+                          explain_mismatch(signature));
     }
   } catch (const MismatchError&) {
     throw;
@@ -164,19 +190,31 @@ void Communicator::rethrow_as_public_error(CallContext& call) {
   throw Error(prefix + ": " + signature.invalid_argument);
 }
 
-std::string Communicator::gather_call_descriptions(const CallSignature& signature) {
-  constexpr int64_t kMaxTextBytes = 2048;
+std::string Communicator::explain_mismatch(const CallSignature& signature) {
+  struct Report {
+    int64_t failed_passes;
+    std::array<char, 2040> call;
+  };
   const int size = members().size();
-  const at::Tensor mine = at::zeros({1, kMaxTextBytes}, at::kByte);
-  signature.describe().copy(static_cast<char*>(mine.data_ptr()), kMaxTextBytes - 1);
-  const at::Tensor all = at::empty({size, kMaxTextBytes}, at::kByte);
+  const at::Tensor mine = at::zeros({1, sizeof(Report)}, at::kByte);
+  Report& own = *static_cast<Report*>(mine.data_ptr());
+  own.failed_passes = members().is_duplicate ? 0 : unsettled(count_failed_backward_passes());
+  signature.describe().copy(own.call.data(), own.call.size() - 1);
+  const at::Tensor all = at::empty({size, sizeof(Report)}, at::kByte);
   options_.host->all_gather(kUnchecked, mine, all, {0, std::vector<int64_t>(size, 1)});
 
   std::map<int, std::string> calls;
+  std::vector<int64_t> counts;
   for (int rank = 0; rank < size; ++rank) {
-    calls[members().ranks[rank]] = concat(static_cast<const char*>(all[rank].data_ptr()), "\n");
+    const Report& report = static_cast<const Report*>(all.data_ptr())[rank];
+    calls[members().ranks[rank]] = concat(report.call.data(), "\n");
+    counts.push_back(report.failed_passes);
   }
-  return list_by_rank(calls, ": ");
+  // A program that caught this error too would go on to pair the calls of different steps.
+  const bool in_step = std::ranges::count(counts, counts.front()) == size;
+  return list_by_rank(calls, ": ") +
+         (in_step ? "Every rank of a group must make the same calls in the same order."
+                  : fail_out_of_step(counts));
 }
 
 }  // namespace shardwise::detail

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <string>
 
+#include "parallel/groups/backward_passes.h"
 #include "parallel/groups/call_queue.h"
 #include "parallel/groups/call_signature.h"
 #include "parallel/groups/trace_span.h"
@@ -87,8 +88,14 @@ class Communicator {
   auto run(std::string_view operation, int64_t bytes, Body&& body) {
     const InUseGuard in_use(*this, operation);
     finish_queued();
-    return execute({.operation = operation, .caller = CallScope::current()}, bytes, body);
+    return execute(signature_for(operation), bytes, body);
   }
+
+  /// How many of `failed_passes` threw since this rank was last known to be in step with the group.
+  int64_t unsettled(int64_t failed_passes) const;
+  /// Ends the job, because the ranks are in different training steps. `counts` has each member's
+  /// `unsettled`. Returns the explanation.
+  std::string fail_out_of_step(const std::vector<int64_t>& counts);
 
   /// Throws for a call whose arguments are invalid. Ranks that are waiting in the call throw too.
   [[noreturn]] void fail_call(std::string_view operation, const std::string& problem);
@@ -125,6 +132,7 @@ class Communicator {
    private:
     Communicator& communicator_;
     TraceSpan span_;
+    int64_t failed_passes_;
     uint64_t log_id_ = 0;  // 0 if the call is not logged, as in a group of one
   };
 
@@ -143,11 +151,16 @@ class Communicator {
     }
   }
 
+  static CallSignature signature_for(std::string_view operation) {
+    return {.operation = operation,
+            .caller = CallScope::current(),
+            .failed_passes = failed_backward_passes()};
+  }
   void finish_queued();
   /// Rethrows the current exception as a public error. For an invalid argument or a mismatch, it
   /// first communicates with the other ranks, so that all of them throw.
   [[noreturn]] void rethrow_as_public_error(CallContext& call);
-  std::string gather_call_descriptions(const CallSignature& signature);
+  std::string explain_mismatch(const CallSignature& signature);
 
   Options options_;
   FailureDetector* detector_;
@@ -156,6 +169,7 @@ class Communicator {
   std::optional<c10::Stream> side_stream_;  // where background calls on a GPU run
   bool side_stream_has_work_ = false;
   uint64_t calls_ = 0;
+  std::atomic<int64_t> settled_failures_ = failed_backward_passes();  // as of the last good call
   Clock::duration counted_wait_ = {};  // the transport's waiting time that is already counted
   std::mutex numbers_mutex_;
   std::map<std::string, int64_t> numbers_;

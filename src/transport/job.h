@@ -28,14 +28,18 @@ struct Job {
   std::string master_address;
   /// Keeps rank 0 serving the store while this rank may still need it.
   std::shared_ptr<void> store_lease;
+  /// How many backward passes had thrown when this rank last completed a call with the other copies
+  /// of the model. The copies were in one step then.
+  std::atomic<int64_t> settled_failures = 0;
 };
 
 /// A group's ranks, and this rank's index among them.
 struct Members {
   std::shared_ptr<Job> job;
-  std::string key;         // the prefix of this group's store keys, unique within the job
-  std::vector<int> ranks;  // world ranks
-  int rank;                // an index into `ranks`
+  std::string key;            // the prefix of this group's store keys, unique within the job
+  std::vector<int> ranks;     // world ranks
+  int rank;                   // an index into `ranks`
+  bool is_duplicate = false;  // its calls are not ordered with the program's own
 
   int size() const { return static_cast<int>(ranks.size()); }
 };

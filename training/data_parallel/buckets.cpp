@@ -73,15 +73,6 @@ GradientKind gradient_kind(const at::Tensor& parameter) {
   return parameter.grad().is_sparse() ? GradientKind::Sparse : GradientKind::Dense;
 }
 
-std::vector<GradientKind> all_reduce_kinds(std::vector<GradientKind> local, const Group& data) {
-  const CallScope caller("which parameters have gradients");
-  // Cloned, because a failed call may still write to the tensor after this function has returned.
-  const at::Tensor all = at::from_blob(local.data(), {std::ssize(local)}, at::kByte).clone();
-  all_reduce_(all, data, ReduceOp::Max);
-  std::copy_n(static_cast<const GradientKind*>(all.data_ptr()), local.size(), local.begin());
-  return local;
-}
-
 std::vector<Bucket> Bucket::plan(const Parameters& parameters, const std::vector<bool>& wanted,
                                  int64_t bucket_bytes) {
   struct OpenBucket {

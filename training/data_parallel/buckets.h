@@ -23,8 +23,6 @@ enum class GradientKind : uint8_t {
 Parameters replicated_over_data(ModuleRef model, const ProcessGroupManager& groups);
 
 GradientKind gradient_kind(const at::Tensor& parameter);
-/// The greatest of every rank's `local`, for each parameter.
-std::vector<GradientKind> all_reduce_kinds(std::vector<GradientKind> local, const Group& data);
 
 /// Dense gradients that are flattened and all-reduced together.
 class Bucket {

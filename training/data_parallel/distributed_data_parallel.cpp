@@ -4,6 +4,9 @@
 // Until then, each `grad` keeps its local value. A gradient that the buckets did not average
 // correctly (a sparse one, or one that changed after it was sent) is averaged from those local
 // values afterwards. Without overlap no bucket starts early, so all are averaged that way.
+//
+// A pass that throws still sends all its buckets, so that the ranks' buckets stay paired. The ranks
+// compare on `data` itself, so a rank that has gone on to its next forward pass is noticed at once.
 
 #include "shardwise/training/distributed_data_parallel.h"
 
@@ -16,8 +19,8 @@
 #include "parallel/collectives/duplicate_group.h"
 #include "parallel/groups/communicator.h"
 #include "shardwise/parallel/collectives.h"
-#include "training/data_parallel/buckets.h"
-#include "training/end_of_backward.h"
+#include "training/data_parallel/agreement.h"
+#include "training/data_parallel/model_watch.h"
 
 namespace shardwise {
 
@@ -39,6 +42,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     std::vector<bool> sent;
     std::vector<bool> late;
     std::vector<Pending<>> started;  // one for each of the first buckets
+    size_t members_ready = 0;        // how many of the next bucket's first members are ready
   };
 
   /// What the plan depends on, for each parameter: wanted, dtype, device and size.
@@ -53,22 +57,29 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     pass->late[index] = pass->sent[index];
     while (pass->started.size() < buckets.size()) {
       const auto& members = buckets[pass->started.size()].members();
-      if (!std::all_of(members.begin(), members.end(), [&](size_t i) { return pass->ready[i]; })) {
-        break;
+      while (pass->members_ready < members.size() && pass->ready[members[pass->members_ready]]) {
+        ++pass->members_ready;
       }
+      if (pass->members_ready < members.size()) break;
       start_next(*pass);
     }
   }
 
   std::shared_ptr<BackwardPass> begin_pass() {
+    auto pass = std::make_shared<BackwardPass>(begin_round());
+    current = pass;
+    detail::at_end_of_backward([self = shared_from_this(), pass] { self->finish(*pass); },
+                               [self = shared_from_this(), pass] { self->abandon(*pass); });
+    return pass;
+  }
+
+  BackwardPass begin_round() {
     // After a pass that threw, its buckets may still be in flight: take new ones.
     replan(/*force=*/unfinished);
     unfinished = true;
+    ++rounds;
     const std::vector<bool> none(parameters.size());
-    auto pass = std::make_shared<BackwardPass>(BackwardPass{none, none, none, {}});
-    current = pass;
-    detail::at_end_of_backward([self = shared_from_this(), pass] { self->finish(*pass); });
-    return pass;
+    return {none, none, none, {}};
   }
 
   /// Plans the buckets again if parameters were frozen, unfrozen, cast, moved or found
@@ -91,23 +102,72 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     const detail::CallScope caller("DistributedDataParallel > " + bucket.label());
     pass.started.push_back(all_reduce_async_(bucket.pack(parameters), group, ReduceOp::Mean));
     for (const size_t index : bucket.members()) pass.sent[index] = true;
+    pass.members_ready = 0;
+  }
+
+  void start_rest(BackwardPass& pass) {
+    while (pass.started.size() < buckets.size()) start_next(pass);
+  }
+
+  void abandon(BackwardPass& pass) noexcept {
+    const std::lock_guard lock(mutex);
+    try {
+      start_rest(pass);
+    } catch (const std::exception& error) {
+      group.communicator().members().job->detector->fail(detail::first_line(error));
+    }
+  }
+
+  /// Compares this pass with the other ranks', and waits for the buckets.
+  detail::Agreement agree(const BackwardPass& pass, const detail::StepState& mine) {
+    const auto throw_bucket_errors = [&] {
+      for (const auto& pending : pass.started) {
+        if (pending.ready()) pending.wait();
+      }
+    };
+    detail::Agreement agreed = [&] {
+      const detail::CallScope caller("DistributedDataParallel");
+      return buckets.empty() ? detail::agree_on_step(mine, data)
+                             : detail::agree_on_step(mine, data, throw_bucket_errors);
+    }();
+    std::vector<Pending<>> started = pass.started;
+    // A pass that threw before its first gradient sent no buckets, while another rank's may have.
+    for (int64_t round = mine.bucket_rounds; round < agreed.greatest.bucket_rounds; ++round) {
+      BackwardPass extra = begin_round();
+      start_rest(extra);
+      started.insert(started.end(), extra.started.begin(), extra.started.end());
+    }
+    rounds = 0;
+    for (const auto& pending : started) pending.wait();
+    return agreed;
   }
 
   void finish(BackwardPass& pass) {
     const std::lock_guard lock(mutex);
     current.reset();
-    while (pass.started.size() < buckets.size()) start_next(pass);
-    for (const auto& pending : pass.started) pending.wait();
+    start_rest(pass);
+    const std::string change = watch.find_change(pass.ready);
+    detail::StepState mine{{}, std::exchange(rounds, 0), !change.empty()};
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      const GradientKind kind = detail::gradient_kind(parameters[i].tensor);
+      const bool is_late = pass.late[i] || (kind == GradientKind::Dense && !pass.sent[i]);
+      mine.kinds.push_back(is_late ? GradientKind::Late : kind);
+    }
+    auto [greatest, rounds_differ] = agree(pass, mine);
+    if (greatest.model_changed) {
+      throw ConfigError("DistributedDataParallel: " +
+                        (change.empty() ? "another rank's model has changed" : change) +
+                        " since this object was made, so the copies of the model would drift "
+                        "apart; destroy it and make a new one");
+    }
 
     const detail::CallScope caller("DistributedDataParallel");
-    std::vector<GradientKind> agreed;
-    for (size_t i = 0; i < parameters.size(); ++i) {
-      agreed.push_back(detail::gradient_kind(parameters[i].tensor));
-      if (pass.late[i] || (agreed[i] == GradientKind::Dense && !pass.sent[i]))
-        agreed[i] = GradientKind::Late;
+    std::vector<GradientKind>& agreed = greatest.kinds;
+    if (rounds_differ) {  // then the buckets of different passes were added up
+      std::ranges::replace(agreed, GradientKind::Dense, GradientKind::Late);
+    } else {
+      for (const detail::Bucket& bucket : buckets) bucket.unpack(parameters, agreed);
     }
-    agreed = detail::all_reduce_kinds(agreed, group);
-    for (const detail::Bucket& bucket : buckets) bucket.unpack(parameters, agreed);
     for (size_t i = 0; i < parameters.size(); ++i) {
       if (agreed[i] != GradientKind::None) sparse[i] = agreed[i] == GradientKind::Sparse;
       if (agreed[i] == GradientKind::Dense) agreed[i] = GradientKind::None;
@@ -117,7 +177,9 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     unfinished = false;
   }
 
-  Group group;
+  Group data;
+  Group group;  // its duplicate, for the gradients
+  detail::ModelWatch watch;
   int64_t bucket_bytes = 0;
   detail::Parameters parameters;  // none when there is one copy of the model
   std::vector<bool> sparse;       // as last agreed
@@ -127,6 +189,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
   std::vector<detail::Bucket> buckets;
   std::weak_ptr<BackwardPass> current;
   bool unfinished = false;
+  int64_t rounds = 0;  // of buckets, since the ranks last compared
   std::atomic<int> no_sync_guards = 0;
 };
 
@@ -153,6 +216,8 @@ DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessG
   // The buckets need their own communicator, because one rank may start a bucket before a call that
   // the model makes on `data`, and another rank after it.
   reducer_->group = detail::duplicate_group(groups.data(), "data (gradient buckets)");
+  reducer_->data = groups.data();
+  reducer_->watch = {model, parameters};
   reducer_->bucket_bytes = bucket_bytes;
   reducer_->sparse.resize(parameters.size());
   reducer_->parameters = std::move(parameters);

@@ -1,7 +1,7 @@
 #include "layers/model/model_copies.h"
 #include "parallel/groups/call_signature.h"
 #include "shardwise/training/gradients.h"
-#include "training/data_parallel/buckets.h"
+#include "training/data_parallel/agreement.h"
 
 namespace shardwise {
 
@@ -13,8 +13,8 @@ void sync_gradients(ModuleRef model, const ProcessGroupManager& groups) {
   std::vector<detail::GradientKind> local;
   local.reserve(parameters.size());
   for (const auto& entry : parameters) local.push_back(detail::gradient_kind(entry.tensor));
-  detail::average_gradients(parameters, detail::all_reduce_kinds(local, groups.data()),
-                            groups.data());
+  detail::average_gradients(
+      parameters, detail::agree_on_step({local}, groups.data()).greatest.kinds, groups.data());
 }
 
 }  // namespace shardwise

@@ -39,8 +39,8 @@ TEST(BucketCounters, GradientBucketsCountForTheDataGroup) {
   const sw::DistributedDataParallel ddp(model, groups);
   const int64_t before = groups.data().counters().bytes;
   model(torch::ones({100}, groups.device())).sum().backward();
-  // The gradients, and a byte for each parameter that says whether it has one.
-  EXPECT_EQ(groups.data().counters().bytes - before, world().size() > 1 ? 4 * 10'100 + 2 : 0);
+  // The gradients, and the 7 numbers with which the ranks compare their steps and parameters.
+  EXPECT_EQ(groups.data().counters().bytes - before, world().size() > 1 ? 4 * 10'100 + 8 * 7 : 0);
 }
 
 TEST_P(Counters, LayersAndCallsAppearInTheProfilersTrace) {

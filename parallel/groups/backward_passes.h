@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+// Follows this process's backward passes. A rank whose pass threw has skipped calls that its peers
+// still make, so the ranks must know of it before they take each other to be in the same step.
+// A pass that runs inside another counts as part of it.
+namespace shardwise::detail {
+
+/// Starts following them, for the rest of the process. Later calls do nothing.
+void watch_backward_passes();
+
+/// How many have thrown. One that threw before its first node counts only once another has started.
+int64_t failed_backward_passes();
+/// The same, with such a pass included at once. It runs a tiny pass to find out.
+int64_t count_failed_backward_passes();
+/// Whether the latest pass is one of them.
+bool latest_backward_pass_failed();
+
+/// Call it during a backward pass. `on_end` runs when the outermost pass ends, or else `on_throw`,
+/// which must not throw.
+void at_end_of_backward(std::function<void()> on_end, std::function<void()> on_throw);
+
+}  // namespace shardwise::detail
