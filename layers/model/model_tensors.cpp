@@ -128,6 +128,14 @@ void check_same_model(const std::vector<ModelTensor>& tensors, const ProcessGrou
   if (!difference.empty()) throw MismatchError(difference);
 }
 
+at::Tensor gather_from_all_ranks(const at::Tensor& x, const ProcessGroupManager& groups) {
+  at::Tensor all = x.unsqueeze(0);
+  for (const Group& axis : groups.axes()) {
+    all = all_gather(all, 0, axis, Partition::even(all.size(0) * axis.size(), axis.size()));
+  }
+  return all;
+}
+
 std::string first_nonempty(std::string finding, const ProcessGroupManager& groups) {
   for (const Group& axis : groups.axes()) {
     for (const c10::IValue& other : all_gather_object(finding, axis)) {

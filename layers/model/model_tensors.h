@@ -40,4 +40,7 @@ void check_same_model(const std::vector<ModelTensor>& tensors, const ProcessGrou
 /// because connecting the world group of a large job is costly.
 std::string first_nonempty(std::string finding, const ProcessGroupManager& groups);
 
+/// `[world size, ...]`: every rank's `x`, which has one shape on all. It too goes axis by axis.
+at::Tensor gather_from_all_ranks(const at::Tensor& x, const ProcessGroupManager& groups);
+
 }  // namespace shardwise::detail

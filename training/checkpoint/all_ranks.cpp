@@ -49,10 +49,4 @@ void on_all_ranks(const ProcessGroupManager& groups, const std::function<void()>
   if (!problem.empty()) throw CheckpointError(problem);
 }
 
-at::Tensor gather_from_all_ranks(const at::Tensor& x, const ProcessGroupManager& groups) {
-  at::Tensor all = x.unsqueeze(0);
-  for (const Group& axis : groups.axes()) all = all_gather(all, 0, axis);
-  return all;
-}
-
 }  // namespace shardwise::detail

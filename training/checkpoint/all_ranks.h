@@ -14,7 +14,4 @@ void barrier_on_all_axes(const ProcessGroupManager& groups);
 /// Runs `step`, which must not communicate. If it throws on any rank, all throw `CheckpointError`.
 void on_all_ranks(const ProcessGroupManager& groups, const std::function<void()>& step);
 
-/// `[world size, ...]`: every rank's `x`, which has one shape on all.
-at::Tensor gather_from_all_ranks(const at::Tensor& x, const ProcessGroupManager& groups);
-
 }  // namespace shardwise::detail
