@@ -52,7 +52,7 @@ std::string find_drift(const std::vector<detail::ModelTensor>& tensors,
 void check_replicas(ModuleRef model, const ProcessGroupManager& groups, double tolerance) {
   const detail::CallScope caller("check_replicas");
   const auto tensors = detail::model_tensors(model);
-  detail::check_same_model(tensors, groups);
+  detail::check_same_model(tensors, groups.axes());
   const std::string finding =
       detail::first_nonempty(find_drift(tensors, groups, tolerance), groups);
   if (finding.empty()) return;

@@ -25,6 +25,14 @@ bool any_part(bool mine, const Placement& placement) {
   return answer.item<bool>();
 }
 
+/// The ranks of one copy of the model must hold parts of the same model, or no rank can return it.
+void check_one_model(const std::vector<detail::ModelTensor>& tensors,
+                     const ProcessGroupManager& groups) {
+  std::vector<Group> model_axes = groups.axes();
+  std::erase_if(model_axes, [](const Group& axis) { return axis.name() == "data"; });
+  detail::check_same_model(tensors, model_axes);
+}
+
 }  // namespace
 
 std::vector<at::Tensor> parameters(ModuleRef model) {
@@ -39,7 +47,7 @@ std::vector<at::Tensor> parameters(ModuleRef model) {
 void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
   const detail::CallScope caller("sync_parameters");
   const auto tensors = detail::model_tensors(model);
-  detail::check_same_model(tensors, groups);
+  detail::check_same_model(tensors, groups.axes());
   detail::label_with_paths(model, groups);
   detail::tell_dropouts_their_copy(model, groups.data());
   for (const auto& entry : tensors) {
@@ -57,10 +65,12 @@ void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
   }
 }
 
-NamedTensors full_state(ModuleRef model, const ProcessGroupManager&) {
+NamedTensors full_state(ModuleRef model, const ProcessGroupManager& groups) {
   const detail::CallScope caller("full_state");
+  const auto tensors = detail::model_tensors(model);
+  check_one_model(tensors, groups);
   NamedTensors state;
-  for (const auto& entry : detail::model_tensors(model)) {
+  for (const auto& entry : tensors) {
     const detail::CallScope name(entry.name());
     const at::Tensor whole = whole_tensor(entry.tensor, entry.placement);
     for (const auto& alias : entry.names) state.insert(alias, whole);
@@ -68,10 +78,12 @@ NamedTensors full_state(ModuleRef model, const ProcessGroupManager&) {
   return state;
 }
 
-NamedTensors full_gradients(ModuleRef model, const ProcessGroupManager&) {
+NamedTensors full_gradients(ModuleRef model, const ProcessGroupManager& groups) {
   const detail::CallScope caller("full_gradients");
+  const auto parameters = detail::model_parameters(model);
+  check_one_model(parameters, groups);
   NamedTensors gradients;
-  for (const auto& entry : detail::model_parameters(model)) {
+  for (const auto& entry : parameters) {
     const detail::CallScope name(entry.name());
     const at::Tensor& gradient = entry.tensor.grad();
     if (!any_part(gradient.defined(), entry.placement)) continue;

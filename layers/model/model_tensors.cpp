@@ -50,6 +50,16 @@ std::string describe_tensor(const ModelTensor& entry) {
                 join(whole_shape(entry.tensor.sizes(), entry.placement)), "]");
 }
 
+std::string first_nonempty_along(std::string finding, const std::vector<Group>& axes) {
+  for (const Group& axis : axes) {
+    for (const c10::IValue& other : all_gather_object(finding, axis)) {
+      finding = other.toStringRef();
+      if (!finding.empty()) break;
+    }
+  }
+  return finding;
+}
+
 }  // namespace
 
 std::vector<ModelTensor> model_tensors(ModuleRef model) {
@@ -95,6 +105,17 @@ void reject_id_dependent_options(const torch::nn::Module& model, const Group& gr
   });
 }
 
+uint64_t model_fingerprint(const std::vector<ModelTensor>& tensors) {
+  CallSignature all{.operation = {}};
+  for (const ModelTensor& entry : tensors) {
+    const auto shape = whole_shape(entry.tensor.sizes(), entry.placement);
+    all.contents += entry.name();
+    all.dims.push_back(static_cast<int64_t>(entry.tensor.scalar_type()));
+    all.lengths.append(shape.begin(), shape.end());
+  }
+  return all.fingerprint();
+}
+
 void check_same_model(const std::vector<ModelTensor>& tensors, const Group& group) {
   std::vector<std::string> descriptions;
   descriptions.reserve(tensors.size());
@@ -115,17 +136,18 @@ void check_same_model(const std::vector<ModelTensor>& tensors, const Group& grou
   }
 }
 
-void check_same_model(const std::vector<ModelTensor>& tensors, const ProcessGroupManager& groups) {
+void check_same_model(const std::vector<ModelTensor>& tensors, const std::vector<Group>& axes) {
   std::string difference;
-  for (const Group& axis : groups.axes()) {
+  for (const Group& axis : axes) {
     try {
       check_same_model(tensors, axis);
     } catch (const MismatchError& error) {
       if (difference.empty()) difference = error.what();
     }
   }
-  difference = first_nonempty(difference, groups);
-  if (!difference.empty()) throw MismatchError(difference);
+  difference = first_nonempty_along(difference, axes);
+  if (difference.empty()) return;
+  throw MismatchError(difference + " They must also hold the same model, with the same names.");
 }
 
 at::Tensor gather_from_all_ranks(const at::Tensor& x, const ProcessGroupManager& groups) {
@@ -137,13 +159,7 @@ at::Tensor gather_from_all_ranks(const at::Tensor& x, const ProcessGroupManager&
 }
 
 std::string first_nonempty(std::string finding, const ProcessGroupManager& groups) {
-  for (const Group& axis : groups.axes()) {
-    for (const c10::IValue& other : all_gather_object(finding, axis)) {
-      finding = other.toStringRef();
-      if (!finding.empty()) break;
-    }
-  }
-  return finding;
+  return first_nonempty_along(std::move(finding), groups.axes());
 }
 
 }  // namespace shardwise::detail

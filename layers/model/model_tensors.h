@@ -30,11 +30,14 @@ std::vector<ModelTensor> model_parameters(ModuleRef model);
 /// effect depends on which ids a rank sees, and the replicas across `group` see different ones.
 void reject_id_dependent_options(const torch::nn::Module& model, const Group& group);
 
+/// A hash of the tensors' names, whole shapes and dtypes.
+uint64_t model_fingerprint(const std::vector<ModelTensor>& tensors);
+
 /// Throws `MismatchError` on all of `group` unless its ranks hold tensors of the same names, whole
 /// shapes and dtypes.
 void check_same_model(const std::vector<ModelTensor>& tensors, const Group& group);
-/// The same across all ranks.
-void check_same_model(const std::vector<ModelTensor>& tensors, const ProcessGroupManager& groups);
+/// The same, across the ranks that differ along `axes`.
+void check_same_model(const std::vector<ModelTensor>& tensors, const std::vector<Group>& axes);
 
 /// Gives all ranks the lowest rank's non-empty `finding`. It all-gathers along one axis at a time,
 /// because connecting the world group of a large job is costly.

@@ -114,7 +114,7 @@ void write_checkpoint(const std::filesystem::path& folder, const SaveContents& c
   on_all_ranks(groups, [&] { items = list_items(contents, manifest); });
   std::vector<ModelTensor> sources = contents.weights;
   sources.insert(sources.end(), contents.state.begin(), contents.state.end());
-  check_same_model(sources, groups);
+  check_same_model(sources, groups.axes());
   const std::string warning = assign_drifted_to_first_rank(items, sources, groups);
 
   std::optional<SaveFolder> locked;

@@ -16,7 +16,8 @@ void sync_gradients(ModuleRef model, const ProcessGroupManager& groups);
 /// norm before scaling, which is the same on every rank. The norm covers all shards, and counts
 /// replicas and tied tensors once. `p` is above 0, or infinity. Call it after `sync_gradients`.
 ///
-/// If any rank's gradients are not finite, neither is the norm, and nothing is scaled.
+/// If any rank's gradients are not finite, neither is the norm, and nothing is scaled. It throws
+/// `MismatchError` if the ranks hold different models.
 double clip_grad_norm(ModuleRef model, const ProcessGroupManager& groups, double max_norm,
                       double p = 2);
 

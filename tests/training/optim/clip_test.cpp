@@ -71,4 +71,43 @@ TEST_F(Clipping, NoGradientsAndBadArguments) {
   EXPECT_THROW(sw::clip_grad_norm(model, groups, 1, 0), sw::Error);
 }
 
+TEST(LongNorms, TensOfMillionsOfValuesGiveTheFloat64Norm) {
+  const int64_t rows = 20'011;
+  const int64_t width = 1001;
+  const sw::SkipInit skip;
+  sw::Embedding table(rows, width, shared_groups().tensor());
+  const Tensor row = random_tensor({width}, 1) * 1e-3;
+  for (const auto dtype : {torch::kFloat, torch::kBFloat16}) {
+    table->weight.mutable_grad().reset();
+    table->to(shared_groups().device(), dtype);
+    table->weight.mutable_grad() = row.to(dtype).repeat({table->weight.size(0), 1});
+    for (const double p : {1.0, 2.0}) {
+      const double exact =
+          row.to(dtype).to(torch::kDouble).norm(p).item<double>() * std::pow(rows, 1 / p);
+      EXPECT_NEAR(sw::clip_grad_norm(table, shared_groups(), 1e9, p) / exact, 1, 1e-6);
+    }
+  }
+}
+
+using Stages = OnEachGroup;
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Stages);
+INSTANTIATE_ON(Stages, std::vector<std::string>(world().size() > 1 ? 1 : 0, "tensor"));
+
+TEST_P(Stages, RanksThatHoldDifferentModelsGetAnError) {
+  const auto& groups = shared_groups();
+  torch::nn::Module stage;
+  const Tensor weight = stage.register_parameter(rank == 0 ? "encoder" : "decoder", values({1}));
+  weight.mutable_grad() = values({1});
+  const auto names_both = Mentions("`encoder`", "`decoder`", "the same model");
+  EXPECT_THAT(error_of<sw::MismatchError>([&] { sw::clip_grad_norm(stage, groups, 1); }),
+              names_both);
+  EXPECT_THAT(error_of<sw::MismatchError>([&] { sw::full_state(stage, groups); }), names_both);
+  EXPECT_THAT(error_of<sw::MismatchError>([&] { sw::full_gradients(stage, groups); }), names_both);
+
+  torch::nn::Module alike;
+  alike.register_parameter("weight", values({1})).mutable_grad() = values({1 + rank});
+  EXPECT_THAT(error_of<sw::MismatchError>([&] { sw::clip_grad_norm(alike, groups, 1); }),
+              Mentions("different gradients", "'tensor'"));
+}
+
 }  // namespace
