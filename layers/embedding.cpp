@@ -2,6 +2,7 @@
 
 #include "layers/labels.h"
 #include "parallel/collectives/arguments.h"
+#include "parallel/collectives/replicated_inputs.h"
 #include "parallel/groups/communicator.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/parallel/primitives.h"
@@ -126,6 +127,7 @@ at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
   const detail::LayerScope scope(label(), group(), ids);
   check_ids(ids);
   if (group().size() == 1) return look_up(ids);
+  detail::note_replicated(ids, group());
 
   const at::Tensor local = ids - partition().offset(group().rank());
   const at::Tensor is_remote = local.lt(0).logical_or_(local.ge(weight.size(0)));

@@ -11,6 +11,7 @@ target_sources(shardwise PRIVATE
   collectives/partition.cpp
   collectives/primitives.cpp
   collectives/reduce.cpp
+  collectives/replicated_inputs.cpp
   collectives/rng_state.cpp
   collectives/sparse_sum.cpp
   collectives/value_collectives.cpp

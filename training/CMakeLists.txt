@@ -24,5 +24,7 @@ target_sources(shardwise PRIVATE
   recompute.cpp
   replay.cpp
   subgraph.cpp
+  verify/batch_check.cpp
   verify/diagnosis.cpp
+  verify/value_distance.cpp
   verify/verify.cpp)

@@ -7,6 +7,7 @@
 
 #include "parallel/collectives/all_to_all.h"
 #include "parallel/collectives/arguments.h"
+#include "parallel/collectives/replicated_inputs.h"
 #include "shardwise/parallel/collectives.h"
 
 namespace shardwise {
@@ -135,6 +136,7 @@ Tensor run_primitive(Kind kind, const Tensor& x, const Group& group,
     group.communicator().fail_call(primitive_info(kind).name, invalid.what());
   }
   if (group.size() == 1) return x;
+  if (kind == Kind::Copy || kind == Kind::Split) note_replicated(x, group);
   if (gathers && !partition) partition = Partition::of(x, *dim, group);
   return apply(c10::make_intrusive<PrimitiveOp>(kind, group, dim.value_or(0), std::move(partition)),
                x);

@@ -1,6 +1,7 @@
 #include "parallel/losses/row_losses.h"
 
 #include "parallel/collectives/arguments.h"
+#include "parallel/collectives/replicated_inputs.h"
 #include "shardwise/parallel/primitives.h"
 
 namespace shardwise::detail {
@@ -41,6 +42,7 @@ void check_target(at::IntArrayRef rows, const Tensor& target, int64_t vocabulary
 // the target's logit (0 if another rank has it) and, for smoothing, their weighted sum of logits.
 RowLosses row_losses(const Tensor& logits, const Tensor& target, const Partition& classes,
                      const Group& group, const LossOptions& options, bool overwrite) {
+  note_replicated(target, group);
   const int64_t offset = classes.offset(group.rank());
   const int64_t width = logits.size(-1);
   const Tensor weights = class_weights(logits, options);

@@ -10,7 +10,9 @@
 #include "shardwise/layers/model_state.h"
 #include "shardwise/parallel/collectives.h"
 #include "shardwise/training/gradients.h"
+#include "training/verify/batch_check.h"
 #include "training/verify/diagnosis.h"
+#include "training/verify/value_distance.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -84,17 +86,23 @@ class Verification {
       return {{{mismatch.substr(0, end), mismatch.substr(end + 1)}}};
     }
     sync_parameters(split_.model, groups_);
+    const auto at_start = value_distances(tensors, twins, groups_);
     copy_weights(tensors, twins);
 
-    const Tensor loss = loss_of(split_);
+    const Tensor loss = split_loss();
     loss.backward();
     sync_gradients(split_.model, groups_);
     const Tensor twin_loss = loss_of(twin_);
     twin_loss.backward();
 
     tolerance_ = tolerance.value_or(tolerance_for(model_parameters(twin_.model), twin_loss));
+    // This comes first, because explaining a wrong loss runs the twin again.
+    const auto at_end = value_distances(tensors, twins, groups_);
+    const std::string batches = batches_.find_difference(groups_);
     compare_losses(loss, twin_loss);
     compare_gradients();
+    if (!report_.ok() && !batches.empty()) blame_batches(batches);
+    compare_values(tensors, at_start, at_end);
     return report_;
   }
 
@@ -138,6 +146,44 @@ class Verification {
           "collectives detach, so use the primitives");
     }
     return loss;
+  }
+
+  Tensor split_loss() try {
+    return batches_.observe([&] { return loss_of(split_); });
+  } catch (const MismatchError& error) {
+    throw MismatchError(concat(error.what(),
+                               "\nIf the shapes differ, the ranks may have got different batches: ",
+                               kSameBatchAdvice, "."));
+  }
+
+  /// Nothing else can be right on different batches, so this replaces the other findings.
+  void blame_batches(const std::string& problem) { report_.findings = {{"loss", problem}}; }
+
+  void compare_values(const std::vector<ModelTensor>& tensors,
+                      const std::vector<ValueDistance>& at_start,
+                      const std::vector<ValueDistance>& at_end) {
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const bool rounds = tensors[i].tensor.is_floating_point() || tensors[i].tensor.is_complex();
+      const double tolerance = rounds ? tolerance_ : 0;
+      const auto differs = [&](const ValueDistance& found) {
+        return !(found.distance <= tolerance * found.size);
+      };
+      if (differs(at_start[i])) {
+        report_.findings.push_back(
+            {tensors[i].name(),
+             "starts with other values than in one process: draw them in sw::initialize, or draw "
+             "the whole tensor and take its local_part. Begin with the first name"});
+      }
+      if (!differs(at_end[i])) continue;
+      if (at_end[i].distance <= std::pow(tolerance, 1.5)) {
+        report_.too_small.push_back(tensors[i].name());
+        continue;
+      }
+      report_.findings.push_back(
+          {tensors[i].name(),
+           "differs from one process after the forward pass: update it from the whole batch, not "
+           "from this rank's part, as sw::SyncBatchNorm does"});
+    }
   }
 
   bool are_close(double one, double other) const {
@@ -208,6 +254,7 @@ class Verification {
   RngState initial_rng_;
   ModelAndLoss split_;
   ModelAndLoss twin_;
+  BatchCheck batches_;
   double tolerance_ = 0;
   VerifyReport report_;
 };

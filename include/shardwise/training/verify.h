@@ -19,7 +19,7 @@ struct VerifyReport {
     std::string problem;  ///< How it differs, and the likely cause.
   };
 
-  /// The loss first, then the parameters in the model's order.
+  /// The loss first, then the gradients, then the initial values and the buffers.
   std::vector<Finding> findings;
   /// Parameters whose gradients cannot be told from rounding, such as a bias before a norm.
   std::vector<std::string> too_small = {};
@@ -52,8 +52,9 @@ VerifyReport verify_model(const std::function<ModelAndLoss(const ProcessGroupMan
 
 }  // namespace detail
 
-/// Checks that a model has the same loss and gradients as its one-process twin: the same model,
-/// built unsplit. All ranks call it, and each builds the whole twin, so use a small configuration.
+/// Checks that a model has the same initial values, loss, gradients and buffers as its one-process
+/// twin: the same model, built unsplit. All ranks call it, and each builds the whole twin, so use a
+/// small configuration.
 ///
 /// `make_model(groups)` returns a `shared_ptr` or holder. `compute_loss(model, groups)` makes the
 /// whole batch, takes this rank's share, and returns the loss without calling `backward()`. Both

@@ -179,4 +179,63 @@ TEST_P(PlantedMistake, ATwinBuiltOnTheJobsGroups) {
       Mentions("only the manager that is passed in"));
 }
 
+/// A column and row pair with a running statistic of its input.
+struct Pair : nn::Module {
+  explicit Pair(const sw::ProcessGroupManager& over)
+      : up(register_module("up", sw::ColumnParallelLinear(8, 32, over.tensor()))),
+        down(register_module("down", sw::RowParallelLinear(32, 8, over.tensor()))),
+        average(register_buffer("average", torch::zeros({8}))) {
+    to(over.device());
+  }
+  Tensor loss(const sw::Group& batch, int64_t samples, const sw::Group& data) {
+    const int64_t share = samples / batch.size();
+    const Tensor x =
+        torch::randn({samples, 8}).narrow(0, share * batch.rank(), share).to(average.device());
+    if (tracks) average.lerp_(x.mean(0), 0.1);
+    const Tensor y = down(up(x).tanh());
+    return sw::mean(y.square().sum(), y.numel(), data);
+  }
+
+  sw::ColumnParallelLinear up;
+  sw::RowParallelLinear down;
+  Tensor average;
+  bool tracks = false;
+};
+
+template <typename Prepare>
+std::map<std::string, std::string> verify_pair(const sw::ProcessGroupManager& groups,
+                                               const std::string& batch_group, Prepare prepare) {
+  return problems(sw::verify(
+      [&](const sw::ProcessGroupManager& over) {
+        auto model = std::make_shared<Pair>(over);
+        prepare(*model);
+        return model;
+      },
+      [&](Pair& model, const auto& over) {
+        return model.loss(over.group(batch_group), 12, over.data());
+      },
+      groups));
+}
+
+TEST_P(PlantedMistake, InitialValuesDrawnOnAShard) {
+  const auto on_shards = [](Pair& model) { nn::init::normal_(model.up->weight, 0, 0.02); };
+  EXPECT_THAT(verify_pair(shared_groups(), "data", on_shards),
+              Only({"up.weight"}, Mentions("starts with other values", "sw::initialize")));
+  const auto on_wholes = [](Pair& model) {
+    sw::initialize(model, [](const std::string&, const Tensor& whole) { whole.normal_(0, 0.02); });
+  };
+  EXPECT_THAT(verify_pair(shared_groups(), "data", on_wholes), testing::IsEmpty());
+}
+
+TEST_P(PlantedMistake, ABufferUpdatedFromThisRanksSamples) {
+  const sw::ProcessGroupManager copies(test_layout());
+  EXPECT_THAT(verify_pair(copies, "data", [](Pair& model) { model.tracks = true; }),
+              Only({"average"}, Mentions("after the forward pass", "whole batch")));
+}
+
+TEST_P(PlantedMistake, ABatchSplitOverTheWorld) {
+  EXPECT_THAT(verify_pair(shared_groups(), "world", [](Pair&) {}),
+              Only({"loss"}, Mentions("ranks of tensor got different batches", "`up`", "data()")));
+}
+
 }  // namespace
