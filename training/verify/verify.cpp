@@ -215,13 +215,19 @@ class Verification {
   std::string explain_loss() const {
     const std::string bias = find_repeated_bias(
         model_parameters(split_.model), model_parameters(twin_.model),
-        [&] { return are_close(with_initial_rng(twin_.loss).item<double>(), report_.loss); },
+        [&] {
+          // Stricter than `are_close`, which some innocent bias would pass by chance.
+          const auto loss = with_initial_rng(twin_.loss).item<double>();
+          return std::abs(loss - report_.loss) <=
+                 std::pow(tolerance_, 1.5) * std::abs(report_.loss);
+        },
         groups_);
     std::string found = first_nonempty(bias, groups_);
     if (!found.empty()) return found;
     return "the forward pass depends on the layout. Look for a missing sum, a plain mean over "
-           "unequal parts (sw::mean), stock batch statistics (sw::SyncBatchNorm), or stock "
-           "dropout (sw::Dropout)";
+           "unequal parts (sw::mean), a fused layer without `segments`, stock batch statistics "
+           "(sw::SyncBatchNorm), stock dropout, or an sw::Dropout that is not told every split "
+           "(sw::DropoutScope)";
   }
 
   void compare_gradients() {
