@@ -4,6 +4,7 @@
 #include <ATen/Functions.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
 
 #include "memory/page_pool.h"
 #include "memory/pooled_tensor.h"
@@ -19,7 +20,11 @@ constexpr size_t kDefaultMaxIdleBytes = 256 << 20;
 
 // None of these is ever destroyed, since tensors may be freed at any time during exit.
 PagePool& pooled_pages() {
-  static auto* const pages = new PagePool(kDefaultMaxIdleBytes);
+  static auto* const pages = [] {
+    const auto unlock = [] { pooled_pages().mutex().unlock(); };
+    pthread_atfork([] { pooled_pages().mutex().lock(); }, unlock, unlock);
+    return new PagePool(kDefaultMaxIdleBytes);
+  }();
   return *pages;
 }
 

@@ -1,3 +1,7 @@
+#include <unistd.h>
+
+#include <fstream>
+
 #include "memory/page_pool.h"
 #include "support/tensors.h"
 
@@ -43,6 +47,36 @@ TEST(PagePool, KeepsNoMoreIdleMemoryThanItMay) {
   pool.set_max_idle_bytes(0);
   EXPECT_EQ(pool.mapped_bytes(), 0U);
   EXPECT_EQ(pool.allocate(size_t{1} << 62), nullptr);
+}
+
+// As in generation: each step's logits are longer than the last, and a small result is kept.
+TEST(PagePool, SmallRunsDoNotPinTheMemoryOfEverLargerOnes) {
+  const auto resident_in_process = [] {
+    int64_t pages = 0;
+    std::ifstream("/proc/self/statm") >> pages >> pages;
+    return pages * getpagesize();
+  };
+  for (const size_t most_idle : {SIZE_MAX, size_t{256} << 20}) {
+    PagePool pool(most_idle);
+    const int64_t before = resident_in_process();
+    std::vector<char*> kept;
+    constexpr size_t kSmall = 800'000;
+    for (size_t step = 0; step < 25; ++step) {
+      const size_t bytes = (65 << 20) + step * (2 << 20);
+      void* const large = std::memset(pool.allocate(bytes), 1, bytes);
+      kept.push_back(static_cast<char*>(std::memset(pool.allocate(kSmall), 7, kSmall)));
+      const size_t allowed = 2 * (bytes + kept.size() * kSmall) + (256 << 20);
+      ASSERT_LE(pool.resident_bytes(), allowed);
+      // AddressSanitizer adds an eighth of all that is mapped.
+      ASSERT_LE(resident_in_process() - before,
+                static_cast<int64_t>(allowed + pool.mapped_bytes() / 8));
+      pool.deallocate(large);
+    }
+    for (char* small : kept) {
+      EXPECT_EQ(std::count(small, small + kSmall, 7), kSmall);
+      pool.deallocate(small);
+    }
+  }
 }
 
 TEST(MemoryPool, TensorsReuseItsMemoryAndOutliveIt) {
