@@ -15,6 +15,7 @@ target_sources(shardwise PRIVATE
   collectives/rng_state.cpp
   collectives/sparse_sum.cpp
   collectives/value_collectives.cpp
+  collectives/windows.cpp
   collectives/wire_format.cpp
   groups/backward_passes.cpp
   groups/call_signature.cpp

@@ -25,7 +25,7 @@ add_plain_tests(safetensors header_test.cpp)
 add_rank_tests(parallel/groups
   call_scope_test.cpp counters_test.cpp manager_test.cpp mismatch_test.cpp)
 add_rank_tests(parallel/collectives
-  async_test.cpp collectives_test.cpp dtypes_test.cpp primitives_test.cpp)
+  async_test.cpp collectives_test.cpp dtypes_test.cpp primitives_test.cpp windows_test.cpp)
 if(with_nccl)
   target_sources(parallel_collectives_ranks PRIVATE parallel/collectives/cuda_test.cpp)
 endif()

@@ -5,6 +5,7 @@
 
 #include "memory/pooled_tensor.h"
 #include "parallel/collectives/call_steps.h"
+#include "parallel/collectives/windows.h"
 #include "shardwise/parallel/collectives.h"
 
 namespace shardwise {
@@ -30,7 +31,10 @@ AllToAllPlan plan_all_to_all(CallContext& call, const Tensor& x, int64_t split_d
   Partition sent = partition_to_split(split, x.size(split_dim), call.size());
   if (split) describe_partition(call, sent);
   Partition lengths = partition_to_join(call, joined, x.size(join_dim));
-  if (split_dim != join_dim) return {split_dim, join_dim, std::move(sent), std::move(lengths)};
+  if (split_dim != join_dim) {
+    const int64_t longest = std::ranges::max(sent.sizes()) * std::ranges::max(lengths.sizes());
+    return {split_dim, join_dim, std::move(sent), std::move(lengths), longest};
+  }
 
   // When both dimensions are the same, each rank splits its own length. The resulting sizes
   // differ by rank, so the all-to-all cannot compare them. Compare the partitions that they
@@ -40,10 +44,14 @@ AllToAllPlan plan_all_to_all(CallContext& call, const Tensor& x, int64_t split_d
     call.host().checked_barrier(call.fingerprint());
   }
   std::vector<int64_t> received;
+  int64_t longest = 0;
   for (const int64_t length : lengths.sizes()) {
-    received.push_back(partition_to_split(split, length, call.size()).size(call.rank()));
+    const Partition theirs = partition_to_split(split, length, call.size());
+    received.push_back(theirs.size(call.rank()));
+    longest = std::max(longest, std::ranges::max(theirs.sizes()));
   }
-  return {split_dim, join_dim, std::move(sent), Partition::from_sizes(std::move(received))};
+  return {split_dim, join_dim, std::move(sent), Partition::from_sizes(std::move(received)),
+          longest};
 }
 
 Tensor all_to_all(CallContext& call, const Tensor& x, const AllToAllPlan& plan) {
@@ -56,6 +64,14 @@ Tensor all_to_all(CallContext& call, const Tensor& x, const AllToAllPlan& plan) 
   }
   auto shape = with_length(x.sizes(), plan.split_dim, plan.sent.size(call.rank()));
   shape[plan.join_dim] = plan.received.total();
+  const int64_t longest =
+      values_with_length(with_length(shape, plan.split_dim, 1), plan.join_dim, plan.longest);
+  if (needs_windows(call, x, longest * call.size())) {
+    Tensor out = new_result(x, shape, format_of(x));
+    all_to_all_in_windows(call, x.split_with_sizes(plan.sent.sizes(), plan.split_dim),
+                          out.split_with_sizes(plan.received.sizes(), plan.join_dim), longest);
+    return out;
+  }
   const Tensor out = new_like(x, shape);
   call.transport_for(x).all_to_all(call.fingerprint(), dense(x),
                                    {plan.split_dim, plan.sent.sizes()}, out,

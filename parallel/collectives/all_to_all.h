@@ -11,8 +11,10 @@ struct AllToAllPlan {
   int64_t join_dim;
   Partition sent;
   Partition received;
+  /// The most that any rank sends to any other: its lengths along the one or two dims, multiplied.
+  int64_t longest;
 
-  AllToAllPlan reversed() const { return {join_dim, split_dim, received, sent}; }
+  AllToAllPlan reversed() const { return {join_dim, split_dim, received, sent, longest}; }
 };
 AllToAllPlan plan_all_to_all(CallContext& call, const at::Tensor& x, int64_t split_dim,
                              int64_t join_dim, const OptionalPartition& split,

@@ -1,9 +1,11 @@
 // broadcast_ and scatter. A scatter is an all-to-all in which only the root sends.
 
 #include <ATen/Functions.h>
+#include <c10/util/accumulate.h>
 
 #include "memory/pooled_tensor.h"
 #include "parallel/collectives/call_steps.h"
+#include "parallel/collectives/windows.h"
 #include "shardwise/parallel/collectives.h"
 
 namespace shardwise {
@@ -41,6 +43,10 @@ Tensor broadcast_(CallContext& call, const Tensor& x, int root) {
   describe_root(call, root);
   const bool is_root = call.rank() == root;
   if (!is_root) check_writable(x);
+  if (needs_windows(call, x, x.numel())) {
+    broadcast_in_windows(call, x, root);
+    return is_root ? x : write_back(x, x);
+  }
   const Tensor values = is_root || is_dense(x) ? dense(x) : new_like(x, x.sizes());
   call.transport_for(x).broadcast(call.fingerprint(), values, root);
   return is_root ? x : write_back(x, values);
@@ -59,12 +65,19 @@ Tensor scatter(CallContext& call, const Tensor& x, int64_t dim, int root,
   const bool is_root = call.rank() == root;
   const auto options =
       at::dtype(metadata.dtype).device(metadata.on_cpu ? at::kCPU : call.communicator.device());
-  const Tensor in = is_root ? dense(x) : at::empty(with_length(shape, dim, 0), options);
+  const Tensor in = is_root ? x : at::empty(with_length(shape, dim, 0), options);
   const int64_t length = parts.size(call.rank());
   const auto sent = is_root ? parts.sizes() : std::vector<int64_t>(call.size());
   const auto received = root_only_lengths(root, length, call.size());
+  if (needs_windows(call, in, c10::multiply_integers(shape))) {
+    Tensor out = new_result(in, with_length(shape, dim, length), metadata.format);
+    all_to_all_in_windows(call, in.split_with_sizes(sent, dim), out.split_with_sizes(received, dim),
+                          values_with_length(shape, dim, std::ranges::max(parts.sizes())));
+    return out;
+  }
   const Tensor out = new_like(in, with_length(shape, dim, length));
-  call.transport_for(in).all_to_all(call.fingerprint(), in, {dim, sent}, out, {dim, received});
+  call.transport_for(in).all_to_all(call.fingerprint(), dense(in), {dim, sent}, out,
+                                    {dim, received});
   return in_format(out, metadata.format);
 }
 

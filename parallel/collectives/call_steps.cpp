@@ -54,6 +54,10 @@ at::DimVector with_length(at::IntArrayRef shape, int64_t dim, int64_t length) {
   return result;
 }
 
+int64_t values_with_length(at::IntArrayRef shape, int64_t dim, int64_t length) {
+  return c10::multiply_integers(with_length(shape, dim, length));
+}
+
 Tensor in_format(const Tensor& x, at::MemoryFormat format) {
   if (format == at::MemoryFormat::Contiguous) return x;
   return at::empty(x.sizes(), x.options().memory_format(format)).copy_(x);

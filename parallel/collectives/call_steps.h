@@ -61,6 +61,8 @@ at::Tensor write_back(const at::Tensor& x, const at::Tensor& result);
 
 /// `shape`, with `length` along `dim`.
 at::DimVector with_length(at::IntArrayRef shape, int64_t dim, int64_t length);
+/// How many values that shape has.
+int64_t values_with_length(at::IntArrayRef shape, int64_t dim, int64_t length);
 /// One length for each rank: `length` for `root`, and 0 for the others.
 std::vector<int64_t> root_only_lengths(int root, int64_t length, int ranks);
 

@@ -6,6 +6,7 @@
 
 #include "memory/pooled_tensor.h"
 #include "parallel/collectives/call_steps.h"
+#include "parallel/collectives/windows.h"
 #include "shardwise/parallel/collectives.h"
 
 namespace shardwise {
@@ -20,7 +21,13 @@ Tensor all_gather(CallContext& call, const Tensor& x, int64_t dim,
   dim = describe_shard(call, x, dim);
   const Partition parts = partition_to_join(call, partition, x.size(dim));
   describe_partition(call, parts);
-  const Tensor out = new_like(x, with_length(x.sizes(), dim, parts.total()));
+  const auto shape = with_length(x.sizes(), dim, parts.total());
+  if (needs_windows(call, x, c10::multiply_integers(shape))) {
+    Tensor out = new_result(x, shape, format_of(x));
+    all_gather_in_windows(call, x, out.split_with_sizes(parts.sizes(), dim));
+    return out;
+  }
+  const Tensor out = new_like(x, shape);
   call.transport_for(x).all_gather(call.fingerprint(), dense(x), out, {dim, parts.sizes()});
   return in_format(out, format_of(x));
 }
@@ -34,7 +41,14 @@ Tensor gather(CallContext& call, const Tensor& x, int64_t dim, int root,
   const bool is_root = call.rank() == root;
   const auto sent = root_only_lengths(root, x.size(dim), call.size());
   const auto received = is_root ? parts.sizes() : std::vector<int64_t>(call.size());
-  const Tensor out = new_like(x, with_length(x.sizes(), dim, is_root ? parts.total() : 0));
+  const auto shape = with_length(x.sizes(), dim, is_root ? parts.total() : 0);
+  if (needs_windows(call, x, values_with_length(x.sizes(), dim, parts.total()))) {
+    const Tensor out = new_result(x, shape, format_of(x));
+    all_to_all_in_windows(call, x.split_with_sizes(sent, dim), out.split_with_sizes(received, dim),
+                          values_with_length(x.sizes(), dim, std::ranges::max(parts.sizes())));
+    return is_root ? out : Tensor();
+  }
+  const Tensor out = new_like(x, shape);
   call.transport_for(x).all_to_all(call.fingerprint(), dense(x), {dim, sent}, out, {dim, received});
   return is_root ? in_format(out, format_of(x)) : Tensor();
 }
@@ -55,12 +69,20 @@ std::vector<Tensor> all_gather_list(CallContext& call, const Tensor& x) {
     offset += count;
   }
 
+  const auto format = [&](size_t rank) {
+    return dims[rank] == x.dim() ? format_of(x) : at::MemoryFormat::Contiguous;
+  };
+  if (is_large(x, c10::sum_integers(counts))) {
+    Parts parts;
+    for (const auto shape : shapes) parts.push_back(new_result(x, shape, format(parts.size())));
+    all_gather_in_windows(call, x, parts);
+    return parts;
+  }
   const Tensor flat = new_like(x, {c10::sum_integers(counts)});
   call.transport_for(x).all_gather(call.fingerprint(), dense(x).view(-1), flat, {0, counts});
   std::vector<Tensor> parts = flat.split_with_sizes(counts);
   for (size_t rank = 0; rank < parts.size(); ++rank) {
-    const auto format = dims[rank] == x.dim() ? format_of(x) : at::MemoryFormat::Contiguous;
-    parts[rank] = parts[rank].view(shapes[rank]).clone(format);
+    parts[rank] = parts[rank].view(shapes[rank]).clone(format(rank));
   }
   return parts;
 }

@@ -5,6 +5,7 @@
 
 #include "memory/pooled_tensor.h"
 #include "parallel/collectives/call_steps.h"
+#include "parallel/collectives/windows.h"
 #include "parallel/collectives/wire_format.h"
 #include "shardwise/parallel/collectives.h"
 
@@ -30,6 +31,11 @@ Tensor reduce_part(CallContext& call, const WireFormat& wire, const Tensor& x, S
 
 Tensor all_reduce(CallContext& call, const Tensor& x, ReduceOp op) {
   const WireFormat wire = describe_reduction(call, x, op);
+  if (needs_windows(call, x, x.numel(), &wire, /*is_all_reduce=*/true)) {
+    Tensor out = new_result(x, x.sizes(), format_of(x));
+    all_reduce_in_windows(call, wire, x, out);
+    return out;
+  }
   const Tensor in = wire.encode(dense(x));
   const Tensor out = new_like(in, in.sizes());
   call.transport_for(in).all_reduce(call.fingerprint(), in, out, wire.op());
@@ -39,6 +45,13 @@ Tensor all_reduce(CallContext& call, const Tensor& x, ReduceOp op) {
 Tensor reduce(CallContext& call, const Tensor& x, int root, ReduceOp op) {
   const WireFormat wire = describe_reduction(call, x, op);
   describe_root(call, root);
+  if (needs_windows(call, x, x.numel(), &wire)) {
+    Parts parts(call.size(), new_like(x, {0}));
+    const Tensor out = call.rank() == root ? new_result(x, x.sizes(), format_of(x)) : parts[0];
+    parts[root] = x;
+    reduce_scatter_in_windows(call, wire, parts, out);
+    return call.rank() == root ? out : Tensor();
+  }
   const auto lengths = root_only_lengths(root, x.numel(), call.size());
   const Tensor out = reduce_part(call, wire, dense(x).view(-1), {0, lengths});
   return call.rank() == root ? in_format(out.view(x.sizes()).detach(), format_of(x)) : Tensor();
@@ -51,6 +64,11 @@ Tensor reduce_scatter(CallContext& call, const Tensor& x, int64_t dim, ReduceOp 
   call.signature.dims = {dim};
   const Partition parts = partition_to_split(partition, x.size(dim), call.size());
   describe_partition(call, parts);
+  if (needs_windows(call, x, x.numel(), &wire)) {
+    Tensor out = new_result(x, with_length(x.sizes(), dim, parts.size(call.rank())), format_of(x));
+    reduce_scatter_in_windows(call, wire, x.split_with_sizes(parts.sizes(), dim), out);
+    return out;
+  }
   return in_format(reduce_part(call, wire, dense(x), {dim, parts.sizes()}), format_of(x));
 }
 
@@ -59,6 +77,10 @@ Tensor reduce_scatter(CallContext& call, const Tensor& x, int64_t dim, ReduceOp 
 Tensor all_reduce_(CallContext& call, const Tensor& x, ReduceOp op) {
   const WireFormat wire = describe_reduction(call, x, op);
   check_writable(x);
+  if (needs_windows(call, x, x.numel(), &wire, /*is_all_reduce=*/true)) {
+    all_reduce_in_windows(call, wire, x, x);
+    return write_back(x, x);
+  }
   const Tensor values = wire.encode(dense(x));
   call.transport_for(values).all_reduce(call.fingerprint(), values, values, wire.op());
   return write_back(x, wire.decode(values));

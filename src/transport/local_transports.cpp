@@ -33,6 +33,7 @@ class StagedTransport final : public Transport {
   StagedTransport(Transport& host, int rank) : host_(host), rank_(rank) {}
 
   std::string name() const override { return host_.name(); }
+  bool copies() const override { return true; }
   void checked_barrier(Fingerprint fingerprint) override { host_.checked_barrier(fingerprint); }
 
   void all_reduce(Fingerprint fingerprint, const Tensor& in, const Tensor& out,

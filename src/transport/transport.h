@@ -36,6 +36,12 @@ class Transport {
   /// How long all calls so far have waited for other ranks.
   virtual Clock::duration waited() const { return {}; }
 
+  /// Whether a call takes scratch memory in proportion to its tensors. If so, large ones are passed
+  /// in pieces.
+  virtual bool copies() const { return false; }
+  /// The same, for this all-reduce.
+  virtual bool all_reduce_copies(const at::Tensor& /*in*/, ReduceOp) const { return copies(); }
+
   /// A barrier that also compares `fingerprint` between the ranks.
   virtual void checked_barrier(Fingerprint fingerprint) = 0;
   /// `out` may be `in`.

@@ -96,6 +96,11 @@ class C10dTransport final : public Transport {
 
   std::string name() const override { return connection_->name(); }
 
+  bool copies() const override { return true; }
+  bool all_reduce_copies(const at::Tensor& in, ReduceOp op) const override {
+    return !backend_can_sum(in, op);
+  }
+
   Clock::duration waited() const override { return connection_->waited(); }
   void checked_barrier(Fingerprint fingerprint) override {
     connection_->checked_barrier(fingerprint);
