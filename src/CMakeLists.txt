@@ -9,6 +9,7 @@ target_sources(shardwise_core PRIVATE
   launch/environment.cpp
   memory/page_pool.cpp
   safetensors/header.cpp
+  safetensors/json.cpp
   safetensors/manifest.cpp
   safetensors/output_file.cpp
   safetensors/reader.cpp

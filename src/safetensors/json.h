@@ -1,7 +1,6 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
-#include <set>
 #include <string_view>
 
 #include "shardwise/errors.h"
@@ -10,22 +9,9 @@ namespace shardwise::detail {
 
 using Json = nlohmann::json;
 
-/// Parses a JSON object. Throws `CheckpointError` if it is invalid, is nested over 16 levels deep
-/// or repeats a top-level key.
-inline Json parse_object(std::string_view text) {
-  constexpr int kMaxDepth = 16;
-  std::set<std::string> names;
-  const auto check_event = [&](int depth, Json::parse_event_t event, const Json& value) {
-    if (depth > kMaxDepth) throw CheckpointError("its JSON is nested too deeply");
-    if (event == Json::parse_event_t::key && depth == 1 && !names.insert(value).second) {
-      throw CheckpointError("it lists " + value.dump() + " twice");
-    }
-    return true;
-  };
-  Json json = Json::parse(text, check_event, /*allow_exceptions=*/false);
-  if (!json.is_object()) throw CheckpointError("it has no valid JSON object where one belongs");
-  return json;
-}
+/// Parses a JSON object, in linear time. Throws `CheckpointError` if it is invalid, is nested over
+/// 16 levels deep, has over four million values or repeats a top-level key.
+Json parse_object(std::string_view text);
 
 /// Throws `CheckpointError` if a name in it is not UTF-8.
 inline std::string json_text(const Json& json, int indent = -1) try {

@@ -40,4 +40,17 @@ TEST(SafetensorsHeader, DamageIsNamedAndNeverCrashes) {
   }
 }
 
+TEST(SafetensorsHeader, ManyTensorsAreReadAndEndlessShapesAreRefused) {
+  std::map<std::string, sw::detail::StoredTensor> tensors;
+  constexpr uint64_t kCount = 200'000;  // which would take ten minutes in quadratic time
+  for (uint64_t i = 0; i < kCount; ++i) tensors["t" + std::to_string(i)] = {"U8", {1}, i, i + 1};
+  EXPECT_EQ(sw::detail::parse_header(sw::detail::format_header(tensors).substr(8), kCount).size(),
+            kCount);
+
+  std::string json = R"({"w":{"dtype":"F32","data_offsets":[0,4],"shape":[)";
+  for (int i = 0; i < 4'000'000; ++i) json += "1,";
+  EXPECT_THAT(error_of<sw::CheckpointError>([&] { sw::detail::parse_header(json + "1]}}", 4); }),
+              Mentions("over 4000000 values"));
+}
+
 }  // namespace
