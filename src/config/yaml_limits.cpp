@@ -26,10 +26,10 @@ class LimitChecker : public YAML::EventHandler {
     anchors_.clear();
   }
   void OnDocumentEnd() override {}
-  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { leaf(mark, anchor); }
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { leaf(mark, anchor, 0); }
   void OnScalar(const YAML::Mark& mark, const std::string&, YAML::anchor_t anchor,
-                const std::string&) override {
-    leaf(mark, anchor);
+                const std::string& text) override {
+    leaf(mark, anchor, text.size());
   }
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
     const auto found = anchors_.find(anchor);
@@ -51,10 +51,12 @@ class LimitChecker : public YAML::EventHandler {
   struct Extent {
     size_t values = 1;
     size_t depth = 1;
+    size_t bytes = 0;
   };
   struct OpenNode {
     YAML::anchor_t anchor;
     size_t values_before;
+    size_t bytes_before;
     size_t depth = 1;
   };
 
@@ -68,6 +70,10 @@ class LimitChecker : public YAML::EventHandler {
       refuse(mark, concat("has over ", kMaxYamlValues,
                           " values once its aliases are written out; use fewer aliases"));
     }
+    bytes_ += extent.bytes;
+    if (bytes_ > kMaxExpandedYamlBytes) {
+      refuse(mark, "is over 10 MB once its aliases are written out; use fewer aliases");
+    }
     if (open_.size() + extent.depth > kMaxYamlDepth) {
       refuse(mark, concat("is nested over ", kMaxYamlDepth, " levels deep; flatten it"));
     }
@@ -78,14 +84,14 @@ class LimitChecker : public YAML::EventHandler {
     if (!open_.empty()) open_.back().depth = std::max(open_.back().depth, child_depth + 1);
   }
 
-  void leaf(const YAML::Mark& mark, YAML::anchor_t anchor) {
-    add(mark, {});
-    if (anchor != YAML::NullAnchor) anchors_[anchor] = {};
+  void leaf(const YAML::Mark& mark, YAML::anchor_t anchor, size_t bytes) {
+    add(mark, {.bytes = bytes});
+    if (anchor != YAML::NullAnchor) anchors_[anchor] = {.bytes = bytes};
   }
 
   void open(const YAML::Mark& mark, YAML::anchor_t anchor) {
     add(mark, {});
-    open_.push_back({anchor, values_ - 1});
+    open_.push_back({anchor, values_ - 1, bytes_});
   }
 
   void close() {
@@ -93,13 +99,15 @@ class LimitChecker : public YAML::EventHandler {
     open_.pop_back();
     deepen_parent(node.depth);
     if (node.anchor != YAML::NullAnchor) {
-      anchors_[node.anchor] = {values_ - node.values_before, node.depth};
+      anchors_[node.anchor] = {values_ - node.values_before, node.depth,
+                               bytes_ - node.bytes_before};
     }
   }
 
   std::string file_;
   int last_document_ = -1;
   size_t values_ = 0;
+  size_t bytes_ = 0;
   std::vector<OpenNode> open_;
   std::map<YAML::anchor_t, Extent> anchors_;
 };

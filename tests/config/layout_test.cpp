@@ -209,4 +209,13 @@ TEST(Layout, EveryShippedLayoutFitsEightOrFourRanks) {
   EXPECT_GT(files, 0);
 }
 
+TEST(Layout, TheLimitCountsTheBytesThatAliasesRepeat) {
+  for (const std::string wrap : {"", "["}) {
+    std::string text = "s: &s " + wrap + std::string(500'000, 'x') + (wrap.empty() ? "" : "]") +
+                       "\nparallel: {groups: {g: [";
+    for (int i = 0; i < 100; ++i) text += "*s,";
+    EXPECT_THAT(refusal(text + "]}}"), Mentions("over 10 MB", "aliases"));
+  }
+}
+
 }  // namespace
