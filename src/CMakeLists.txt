@@ -2,6 +2,7 @@ target_sources(shardwise_core PRIVATE
   config/grid.cpp
   config/layout.cpp
   config/plan_reader.cpp
+  config/typing_mistakes.cpp
   config/validation.cpp
   config/yaml_entry.cpp
   config/yaml_limits.cpp

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "config/plan_reader.h"
+#include "config/typing_mistakes.h"
 #include "config/validation.h"
 #include "config/yaml_entry.h"
 #include "config/yaml_limits.h"
@@ -178,13 +179,21 @@ Layout read_layout(const std::string& text, const std::string& file) try {
   }
   validate(layout);
   return layout;
+} catch (const ConfigError& error) {
+  const auto mistake = find_typing_mistake(text, /*is_syntax_error=*/false);
+  if (!mistake) throw;
+  throw ConfigError(concat(error.what(), ". Note that line ", mistake->line, " ", mistake->remedy));
 } catch (const YAML::Exception& error) {
+  if (const auto mistake = find_typing_mistake(text, /*is_syntax_error=*/true)) {
+    throw ConfigError(
+        concat(file, ":", mistake->line, ": this is not valid YAML: the line ", mistake->remedy));
+  }
   const bool is_alias = error.msg.starts_with(YAML::ErrorMsg::UNKNOWN_ANCHOR) ||
                         error.msg == YAML::ErrorMsg::ALIAS_NOT_FOUND;
   throw ConfigError(
       concat(file, ":", error.mark.line + 1, ": this is not valid YAML (", error.msg, "); ",
              is_alias ? "`*` starts an alias, so put a pattern that starts with it in quotes"
-                      : "check the brackets and quotes, and indent with spaces, not tabs"));
+                      : "check the indentation, the brackets and the quotes"));
 }
 
 }  // namespace

@@ -218,4 +218,14 @@ TEST(Layout, TheLimitCountsTheBytesThatAliasesRepeat) {
   }
 }
 
+TEST(Layout, WhatAnEditorOrAWebPageLeftIsNamed) {
+  EXPECT_THAT(refusal("parallel:\n\ttensor: 2\n"), Mentions(":2:", "indented with a tab"));
+  EXPECT_THAT(refusal("parallel:\n  tensor:\u00a02\n"), Mentions("line 2", "no-break space"));
+  EXPECT_THAT(refusal("parallel:\n  tensor:\u00a02\n  data: 4\n"),
+              Mentions(":2:", "no-break space"));
+  EXPECT_THAT(refusal("```yaml\nparallel:\n  tensor: 2\n```\n"), Mentions(":1:", "Markdown"));
+  EXPECT_THAT(refusal("parallel: {backend: \u201cgloo\u201d}"), Mentions("curly quotes"));
+  EXPECT_THAT(refusal("parallel: {tensr: 2}  # a\u00a0note"), testing::Not(Mentions("no-break")));
+}
+
 }  // namespace
