@@ -29,10 +29,11 @@ void check_filled(const std::string& prefix, const torch::nn::Module& module) {
 
 void save_all(const fs::path& folder, ModuleRef model, const Optimizer* optimizer,
               const ProcessGroupManager& groups, const CheckpointValues& values,
-              SaveContents contents = {}) {
+              const std::optional<TensorNames>& export_names = {}) {
   const c10::NoGradGuard no_grad;
   barrier_on_all_axes(groups);
-  check_rules(contents.names);
+  SaveContents contents{.names = NameRules(export_names.value_or(TensorNames())),
+                        .is_export = export_names.has_value()};
   on_all_ranks(groups, [&] {
     contents.weights = model_tensors(model);
     for_each_module(model.get(), check_filled);
@@ -43,6 +44,12 @@ void save_all(const fs::path& folder, ModuleRef model, const Optimizer* optimize
     add_generators(groups, contents);
   }
   write_checkpoint(folder, contents, groups);
+  for (const ModelTensor& weight : contents.weights) {
+    const std::string shadowed = contents.names.find_shadowed(weight.name());
+    if (shadowed.empty()) continue;
+    TORCH_WARN("save_safetensors: ", shadowed);
+    break;
+  }
 }
 
 /// Throws if the ranks opened different checkpoints, as when a save replaced it in the meantime.
@@ -62,7 +69,7 @@ CheckpointValues load_all(const fs::path& path, ModuleRef model, Optimizer* opti
                           const std::string& remedy) {
   const c10::NoGradGuard no_grad;
   barrier_on_all_axes(groups);
-  check_rules(names);
+  const NameRules rules(names);
   std::optional<SafetensorsReader> weights;
   std::optional<SafetensorsReader> state;
   std::optional<Loader> for_model;
@@ -72,7 +79,7 @@ CheckpointValues load_all(const fs::path& path, ModuleRef model, Optimizer* opti
   on_all_ranks(groups, [&] {
     const auto tensors = model_tensors(model);
     const Manifest& manifest = weights.emplace(path).manifest();
-    for_model.emplace(*weights, tensors, names, path.string() + " does not fit the model.", remedy);
+    for_model.emplace(*weights, tensors, rules, path.string() + " does not fit the model.", remedy);
     // The model alone needs none of the optimizer's files.
     FileMap needed = manifest.state;
     if (optimizer == nullptr)
@@ -115,7 +122,7 @@ void save(const std::filesystem::path& folder, ModuleRef model,
 void save_safetensors(const std::filesystem::path& folder, ModuleRef model,
                       const ProcessGroupManager& groups, const TensorNames& names) {
   const detail::CallScope caller("save_safetensors");
-  detail::save_all(folder, model, nullptr, groups, {}, {.names = names, .is_export = true});
+  detail::save_all(folder, model, nullptr, groups, {}, names);
 }
 
 CheckpointValues load(const std::filesystem::path& folder, ModuleRef model,

@@ -18,11 +18,11 @@ std::string show(const TensorName& part) {
 }  // namespace
 
 Loader::Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors,
-               const TensorNames& names, const std::string& heading, const std::string& remedy)
+               const NameRules& names, const std::string& heading, const std::string& remedy)
     : reader_(reader), tensors_(std::move(tensors)) {
   std::map<std::string, Parts> sources;
   for (const auto& entry : reader_.tensors()) {
-    if (const auto part = map_to_model(names, entry.first)) sources[part->name].push_back(*part);
+    if (const auto part = names.to_model(entry.first)) sources[part->name].push_back(*part);
   }
   for (const ModelTensor& tensor : tensors_) {
     // A tied tensor may be there in full under each of its names.
@@ -30,7 +30,7 @@ Loader::Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors
     bool wanted = false;
     for (const std::string& name : tensor.names) {
       auto node = sources.extract(name);
-      if (map_to_file(names, name).empty()) continue;
+      if (names.to_file(name).empty()) continue;
       wanted = true;
       if (node) copies.push_back(std::move(node.mapped()));
     }

@@ -4,7 +4,7 @@
 
 #include "layers/model/model_tensors.h"
 #include "safetensors/reader.h"
-#include "shardwise/training/safetensors.h"
+#include "training/checkpoint/name_rules.h"
 
 namespace shardwise::detail {
 
@@ -13,8 +13,8 @@ class Loader {
  public:
   /// Changes nothing. Throws one `CheckpointError` that lists all that does not fit, between
   /// `heading` and `remedy`.
-  Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors,
-         const TensorNames& names, const std::string& heading, const std::string& remedy);
+  Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors, const NameRules& names,
+         const std::string& heading, const std::string& remedy);
 
   void load() const;
 

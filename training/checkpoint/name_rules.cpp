@@ -1,6 +1,5 @@
 #include "training/checkpoint/name_rules.h"
 
-#include "util/dotted_path.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
@@ -38,8 +37,10 @@ std::string wildcards_of(const std::string& text) {
 
 }  // namespace
 
-void check_rules(const TensorNames& rules) {
-  for (const TensorName& rule : rules) {
+NameRules::NameRules(TensorNames rules) : rules_(std::move(rules)) {
+  for (const TensorName& rule : rules_) {
+    by_stored_.add(rule.stored);
+    by_name_.add(rule.name);
     if (wildcards_of(rule.stored) == wildcards_of(rule.name) || rule.stored.empty() ||
         rule.name.empty())
       continue;
@@ -48,8 +49,9 @@ void check_rules(const TensorNames& rules) {
   }
 }
 
-std::optional<TensorName> map_to_model(const TensorNames& rules, const std::string& stored) {
-  for (const TensorName& rule : rules) {
+std::optional<TensorName> NameRules::to_model(const std::string& stored) const {
+  for (const size_t index : by_stored_.matches(stored)) {
+    const TensorName& rule = rules_[index];
     const auto name = substitute(stored, rule.stored, rule.name);
     if (!name) continue;
     if (rule.name.empty()) return std::nullopt;
@@ -58,9 +60,10 @@ std::optional<TensorName> map_to_model(const TensorNames& rules, const std::stri
   return TensorName{stored, stored};
 }
 
-std::vector<TensorName> map_to_file(const TensorNames& rules, const std::string& name) {
+std::vector<TensorName> NameRules::to_file(const std::string& name) const {
   std::map<int64_t, TensorName> parts;
-  for (const TensorName& rule : rules) {
+  for (const size_t index : by_name_.matches(name)) {
+    const TensorName& rule = rules_[index];
     const auto stored = substitute(name, rule.name, rule.stored);
     if (!stored) continue;
     const TensorName target{*stored, name, rule.transpose, rule.first_row};
@@ -74,6 +77,25 @@ std::vector<TensorName> map_to_file(const TensorNames& rules, const std::string&
   targets.reserve(parts.size());
   for (const auto& part : parts) targets.push_back(part.second);
   return targets.empty() ? std::vector{TensorName{name, name}} : targets;
+}
+
+std::string NameRules::find_shadowed(const std::string& name) const {
+  const std::vector<size_t> matches = by_name_.matches(name);
+  if (matches.empty() || rules_[matches[0]].first_row) return {};
+  const TensorName& first = rules_[matches[0]];
+  for (const size_t index : matches) {
+    const TensorName& later = rules_[index];
+    // A later rule that is as general, or more so, is an alternative or a fallback.
+    if (match_path(later.name, first.name) || later.stored.empty()) continue;
+    const std::string stored = *substitute(name, later.name, later.stored);
+    const auto loaded = to_model(stored);
+    if (!loaded || loaded->name != name || stored == substitute(name, first.name, first.stored))
+      continue;
+    return concat("`", name, "` is saved by the rule {\"", first.stored, "\", \"", first.name,
+                  "\"}, which shadows the rule {\"", later.stored, "\", \"", later.name,
+                  "\"}. To save it as `", stored, "`, put that rule first.");
+  }
+  return {};
 }
 
 }  // namespace shardwise::detail

@@ -3,17 +3,31 @@
 #include <optional>
 
 #include "shardwise/training/safetensors.h"
+#include "util/dotted_path.h"
 
-// Applies `TensorNames` rules, in either direction. The returned names have no wildcards.
 namespace shardwise::detail {
 
-/// Throws `ConfigError` if a rule's two names do not have the same wildcards.
-void check_rules(const TensorNames& rules);
+/// Applies `TensorNames` rules, in either direction. The returned names have no wildcards.
+class NameRules {
+ public:
+  NameRules() = default;
+  /// Throws `ConfigError` if a rule's two names do not have the same wildcards.
+  explicit NameRules(TensorNames rules);
 
-/// The model's tensor that the file's tensor `stored` belongs to, or nullopt if it is skipped.
-std::optional<TensorName> map_to_model(const TensorNames& rules, const std::string& stored);
+  /// The model's tensor that the file's tensor `stored` belongs to, or nullopt if it is skipped.
+  std::optional<TensorName> to_model(const std::string& stored) const;
+  /// The file's tensors that make up the model's tensor `name`, by first row. Empty if it is
+  /// skipped.
+  std::vector<TensorName> to_file(const std::string& name) const;
 
-/// The file's tensors that make up the model's tensor `name`, by first row. Empty if it is skipped.
-std::vector<TensorName> map_to_file(const TensorNames& rules, const std::string& name);
+  /// Describes a rule for `name` that applies when loading, but that an earlier and more general
+  /// rule hides when saving. Empty if there is none.
+  std::string find_shadowed(const std::string& name) const;
+
+ private:
+  TensorNames rules_;
+  PatternIndex by_stored_;
+  PatternIndex by_name_;
+};
 
 }  // namespace shardwise::detail

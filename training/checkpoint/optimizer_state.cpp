@@ -211,7 +211,8 @@ OptimizerLoader::OptimizerLoader(const SafetensorsReader& state, const Manifest&
 
   TensorNames others = {{"values.**", ""}, {"random.**", ""}};
   if (!kind.has_master_weights) others.push_back({state_name("master", "**"), ""});
-  loader_.emplace(state, std::move(wanted), others, "the saved state does not fit the optimizer.",
+  loader_.emplace(state, std::move(wanted), NameRules(others),
+                  "the saved state does not fit the optimizer.",
                   "Make the optimizer as before, or load the model alone.");
 }
 

@@ -110,7 +110,7 @@ std::vector<SaveItem> list_items(const SaveContents& contents, Manifest& manifes
   for (const ModelTensor& weight : contents.weights) {
     std::string written;
     for (const std::string& name : weight.names) {
-      const auto targets = map_to_file(contents.names, name);
+      const auto targets = contents.names.to_file(name);
       if (targets.empty()) continue;
       if (written.empty()) {
         add_parts(weight, targets, all);

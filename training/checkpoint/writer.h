@@ -4,14 +4,14 @@
 
 #include "layers/model/model_tensors.h"
 #include "safetensors/manifest.h"
-#include "shardwise/training/safetensors.h"
+#include "training/checkpoint/name_rules.h"
 
 namespace shardwise::detail {
 
 /// All that one save writes.
 struct SaveContents {
   std::vector<ModelTensor> weights = {};
-  TensorNames names = {};  // for the weights
+  NameRules names = {};  // for the weights
   bool is_export = false;
   /// The optimizer's tensors, in the same order on every rank.
   std::vector<ModelTensor> state = {};

@@ -2,6 +2,7 @@
 
 #include "safetensors/reader.h"
 #include "support/shared_folder.h"
+#include "support/warnings.h"
 
 namespace {
 
@@ -102,6 +103,24 @@ TEST(SaveSafetensors, NamesSplitFusedTensorsAndSkip) {
   EXPECT_THAT(error_of<sw::ConfigError>([&] { save({{"a.**", "*.qk"}}); }),
               Mentions("same wildcards"));
   EXPECT_THAT(error_of<sw::ConfigError>([&] { save({{"a*", "b*"}}); }), Mentions("whole element"));
+}
+
+TEST(SaveSafetensors, ARuleThatAMoreGeneralOneShadowsIsNamed) {
+  const SharedFolder folder;
+  torch::nn::Module model;
+  model.register_module("up", torch::nn::Linear(2, 2));
+  const auto warning_with = [&](const sw::TensorNames& names) {
+    const Warnings warnings;
+    sw::save_safetensors(folder.path(), model, sw::ProcessGroupManager::alone(), names);
+    return warnings.text;
+  };
+  folder.edit([&] {
+    EXPECT_THAT(warning_with({{"attention.**", "**"}, {"mlp.dense.**", "up.**"}}),
+                Mentions(R"(shadows the rule {"mlp.dense.**", "up.**"})", "`mlp.dense.weight`"));
+    EXPECT_EQ(
+        warning_with({{"mlp.dense.**", "up.**"}, {"dense.**", "up.**"}, {"attention.**", "**"}}),
+        "");
+  });
 }
 
 }  // namespace
