@@ -15,6 +15,26 @@ std::string show(const TensorName& part) {
   return "`" + part.stored + (part.stored != part.name ? "` (as `" + part.name + "`)" : "`");
 }
 
+/// `Module::to(dtype)` casts integer buffers too, so one side of a load may have such a cast.
+bool converts(at::ScalarType stored, const ModelTensor& tensor) {
+  const auto ours = tensor.tensor.scalar_type();
+  if (stored == ours || (at::isFloatingType(stored) && at::isFloatingType(ours))) return true;
+  if (tensor.is_parameter) return false;
+  if (at::isIntegralType(stored, /*includeBool=*/true)) return at::isFloatingType(ours);
+  // Of other buffers, nothing says that the floats are whole numbers.
+  return at::isFloatingType(stored) && tensor.name().ends_with("num_batches_tracked");
+}
+
+/// `x`, with a length of 1 along each dimension in which `expanded` repeats its values.
+at::Tensor without_repeats(at::Tensor x, const at::Tensor& expanded) {
+  for (int64_t dim = 0; dim < x.dim(); ++dim) {
+    if (expanded.stride(dim) == 0 && x.size(dim) > 1) x = x.narrow(dim, 0, 1);
+  }
+  return x;
+}
+
+bool is_expanded(const at::Tensor& x) { return at::has_internal_overlap(x) == at::MemOverlap::Yes; }
+
 }  // namespace
 
 Loader::Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors,
@@ -47,7 +67,21 @@ Loader::Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors
 }
 
 void Loader::load() const {
-  for (size_t i = 0; i < tensors_.size(); ++i) fill(tensors_[i].tensor, tensors_[i], chosen_[i]);
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    if (chosen_[i].empty()) continue;
+    const at::Tensor& local = tensors_[i].tensor;
+    if (is_expanded(local)) {
+      without_repeats(local, local).copy_(without_repeats(read(tensors_[i], chosen_[i]), local));
+    } else {
+      fill(local, tensors_[i], chosen_[i]);
+    }
+  }
+}
+
+at::Tensor Loader::read(const ModelTensor& tensor, const Parts& parts) const {
+  at::Tensor values = at::empty(tensor.tensor.sizes(), tensor.tensor.dtype());
+  fill(values, tensor, parts);
+  return values;
 }
 
 void Loader::fill(const at::Tensor& local, const ModelTensor& tensor, const Parts& parts) const {
@@ -60,10 +94,8 @@ bool Loader::add_problem(const std::string& kind, const std::string& text) {
 }
 
 bool Loader::fits(const ModelTensor& tensor, const Parts& parts) {
-  if (tensor.tensor.layout() != at::kStrided ||
-      at::has_internal_overlap(tensor.tensor) == at::MemOverlap::Yes) {
-    return add_problem("sparse or expanded in the model, so it cannot be filled",
-                       "`" + tensor.name() + "`");
+  if (tensor.tensor.layout() != at::kStrided) {
+    return add_problem("sparse in the model, so it cannot be filled", "`" + tensor.name() + "`");
   }
   const auto whole = whole_shape(tensor.tensor.sizes(), tensor.placement);
   const int64_t rows = whole.empty() ? 1 : whole[0];
@@ -72,7 +104,7 @@ bool Loader::fits(const ModelTensor& tensor, const Parts& parts) {
     const auto& stored = reader_.tensors().at(part.stored);
     const auto dtype = scalar_type_of(stored.dtype);
     const auto ours = tensor.tensor.scalar_type();
-    if (!dtype || (dtype != ours && !(at::isFloatingType(*dtype) && at::isFloatingType(ours)))) {
+    if (!dtype || !converts(*dtype, tensor)) {
       return add_problem("of another dtype",
                          concat(show(part), " is ", stored.dtype, ", not ", ours));
     }
@@ -94,21 +126,23 @@ bool Loader::fits(const ModelTensor& tensor, const Parts& parts) {
     covered = first == covered && length <= rows - covered ? first + length : -1;
     if (covered < 0) break;
   }
-  if (covered == rows) return true;
+  if (covered == rows) return !is_expanded(tensor.tensor) || repeats_alike(tensor, parts);
   return add_problem("misshapen",
                      concat("the ", parts.size(), " tensors given for `", parts[0].name,
                             "` do not fill its ", rows, " rows exactly once"));
 }
 
+bool Loader::repeats_alike(const ModelTensor& tensor, const Parts& parts) {
+  const at::Tensor values = read(tensor, parts);
+  return values.equal(without_repeats(values, tensor.tensor).expand_as(values)) ||
+         add_problem("expanded in the model, but not in the file; register a clone() of it",
+                     "`" + tensor.name() + "`");
+}
+
 void Loader::check_tie(const ModelTensor& tensor, const std::vector<Parts>& copies) {
-  const auto read = [&](const Parts& parts) {
-    at::Tensor values = at::empty(tensor.tensor.sizes(), tensor.tensor.dtype());
-    fill(values, tensor, parts);
-    return values;
-  };
-  const at::Tensor first = read(copies[0]);
+  const at::Tensor first = read(tensor, copies[0]);
   for (size_t i = 1; i < copies.size(); ++i) {
-    if (first.equal(read(copies[i]))) continue;
+    if (first.equal(read(tensor, copies[i]))) continue;
     add_problem("tied in the model, but different",
                 show(copies[0][0]) + " and " + show(copies[i][0]));
   }

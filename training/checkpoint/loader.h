@@ -22,9 +22,12 @@ class Loader {
   using Parts = std::vector<TensorName>;  // that make up one tensor
 
   void fill(const at::Tensor& local, const ModelTensor& tensor, const Parts& parts) const;
+  at::Tensor read(const ModelTensor& tensor, const Parts& parts) const;
   bool add_problem(const std::string& kind, const std::string& text);
   /// Whether `parts` make up exactly the whole tensor.
   bool fits(const ModelTensor& tensor, const Parts& parts);
+  /// Whether the stored values repeat where the expanded `tensor` repeats its own.
+  bool repeats_alike(const ModelTensor& tensor, const Parts& parts);
   void check_tie(const ModelTensor& tensor, const std::vector<Parts>& copies);
   std::string list_problems() const;
 

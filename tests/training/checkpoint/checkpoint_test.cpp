@@ -188,6 +188,35 @@ TEST_F(Checkpoint, SixteenBitWeightsKeepTheirMasterCopies) {
   EXPECT_NO_THROW(step(resumed, stock));
 }
 
+TEST_F(Checkpoint, ABatchNormLoadsIntoAnotherDtypeAndBack) {
+  nn::BatchNorm1d wide(2);
+  nn::BatchNorm1d narrow(2);
+  narrow->to(torch::kBFloat16);
+  wide->num_batches_tracked.fill_(5);
+  sw::save(path, wide, groups);
+  sw::load(path, narrow, groups);
+  narrow->num_batches_tracked.add_(1);
+  sw::save(path, narrow, groups);
+  sw::load(path, wide, groups);
+  EXPECT_SAME(wide->num_batches_tracked, torch::tensor(6));
+}
+
+TEST_F(Checkpoint, AnExpandedBufferLoadsIfTheSavedValuesRepeatToo) {
+  const auto with_mask = [](const Tensor& mask) {
+    nn::Module module;
+    module.register_buffer("mask", mask);
+    return module;
+  };
+  const Tensor saved = values({{1, 2}}).expand({3, 2});
+  const Tensor loaded = values({{0, 0}}).expand({3, 2});
+  sw::save(path, with_mask(saved), groups);
+  sw::load(path, with_mask(loaded), groups);
+  EXPECT_SAME(loaded, saved);
+  sw::save(path, with_mask(random_tensor({3, 2}, 1)), groups);
+  EXPECT_THAT(error_of<sw::CheckpointError>([&] { sw::load(path, with_mask(loaded), groups); }),
+              Mentions("`mask`", "clone()"));
+}
+
 struct MyOptimizer : optim::SGD {
   using SGD::SGD;
 };
