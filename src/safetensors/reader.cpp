@@ -103,7 +103,8 @@ SafetensorsReader::SafetensorsReader(const fs::path& path) {
   std::error_code unreadable;  // opening reports it better
   fs::path file = path;
   if (fs::is_directory(path, unreadable)) {
-    file = path / (fs::exists(path / kIndexName, unreadable) ? kIndexName : kSingleFileName);
+    // If both are there, this is the one that transformers takes.
+    file = path / (fs::exists(path / kSingleFileName, unreadable) ? kSingleFileName : kIndexName);
     if (!fs::exists(file, unreadable) && !unreadable) {
       throw CheckpointError(concat(path.string(), " holds no checkpoint: it has neither ",
                                    kIndexName, " nor ", kSingleFileName));

@@ -101,6 +101,17 @@ CheckpointValues load_all(const fs::path& path, ModuleRef model, Optimizer* opti
   return values;
 }
 
+/// What `load` opens. Only the index of a checkpoint leads to its optimizer and values, so unlike
+/// `load_safetensors` it passes over a model.safetensors beside it, but not in silence.
+fs::path index_or_path(const fs::path& folder) {
+  std::error_code unreadable;
+  if (!fs::exists(folder / kSingleFileName, unreadable) || !has_checkpoint(folder)) return folder;
+  TORCH_WARN("load: ", folder.string(), " also holds a ", kSingleFileName,
+             ", which is not part of ",
+             "the checkpoint and is not read; load_safetensors and transformers would read it.");
+  return folder / kIndexName;
+}
+
 constexpr const char* kBuildAsBefore = "Build the model as it was when it was saved.";
 
 }  // namespace
@@ -128,13 +139,15 @@ void save_safetensors(const std::filesystem::path& folder, ModuleRef model,
 CheckpointValues load(const std::filesystem::path& folder, ModuleRef model,
                       const ProcessGroupManager& groups) {
   const detail::CallScope caller("load");
-  return detail::load_all(folder, model, nullptr, groups, {}, detail::kBuildAsBefore);
+  return detail::load_all(detail::index_or_path(folder), model, nullptr, groups, {},
+                          detail::kBuildAsBefore);
 }
 
 CheckpointValues load(const std::filesystem::path& folder, ModuleRef model,
                       torch::optim::Optimizer& optimizer, const ProcessGroupManager& groups) {
   const detail::CallScope caller("load with an optimizer");
-  return detail::load_all(folder, model, &optimizer, groups, {}, detail::kBuildAsBefore);
+  return detail::load_all(detail::index_or_path(folder), model, &optimizer, groups, {},
+                          detail::kBuildAsBefore);
 }
 
 void load_safetensors(const std::filesystem::path& path, ModuleRef model,

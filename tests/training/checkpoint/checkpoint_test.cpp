@@ -317,6 +317,27 @@ TEST_F(Checkpoint, SomeoneElsesWeightsAreLeftAlone) {
   EXPECT_THAT(files(), testing::ElementsAre("model.safetensors", "model.safetensors.index.json"));
 }
 
+TEST_F(Checkpoint, BesideAnIndexASingleFileIsWhatTransformersAndWeRead) {
+  const nn::Linear layer(1, 1);
+  const auto save_with = [&](const fs::path& to, double bias) {
+    layer->bias.detach().fill_(bias);
+    sw::save(to, layer, alone);
+  };
+  folder.edit([&] {
+    save_with(path / "newer", 2);
+    save_with(path, 1);
+    for (const auto& file : fs::directory_iterator(path / "newer")) {
+      if (file.path().extension() == ".safetensors") fs::copy(file, path / "model.safetensors");
+    }
+  });
+  sw::load_safetensors(path, layer, groups);
+  EXPECT_EQ(layer->bias.item<double>(), 2);
+  const Warnings warnings;
+  sw::load(path, layer, groups);
+  EXPECT_EQ(layer->bias.item<double>(), 1);
+  EXPECT_THAT(warnings.text, Mentions("also holds a model.safetensors"));
+}
+
 TEST_F(Checkpoint, AFolderThatCannotBeUsedIsAnErrorOnAllRanks) {
   const int other_job = open(path.c_str(), O_RDONLY);
   folder.edit([&] { flock(other_job, LOCK_EX); });
