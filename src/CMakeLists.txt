@@ -9,6 +9,7 @@ target_sources(shardwise_core PRIVATE
   kernels/reduce.cpp
   launch/environment.cpp
   memory/page_pool.cpp
+  safetensors/checksum.cpp
   safetensors/header.cpp
   safetensors/json.cpp
   safetensors/manifest.cpp

@@ -20,7 +20,7 @@ add_tensor_tests(launch device_test.cpp rendezvous_test.cpp)
 add_plain_tests(launch environment_test.cpp launchers_test.cpp namespaces_test.cpp SHARDS 2)
 add_suite(launch namespaces "SmallSharedMemory.*:TwoHosts.*" SHARDS 2 LABEL root)
 
-add_plain_tests(safetensors header_test.cpp)
+add_plain_tests(safetensors checksum_test.cpp header_test.cpp)
 
 add_rank_tests(parallel/groups
   call_scope_test.cpp counters_test.cpp manager_test.cpp mismatch_test.cpp)

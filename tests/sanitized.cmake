@@ -55,7 +55,8 @@ check_sanitizer(fuzzer,address,undefined
   "extern \"C\" int LLVMFuzzerTestOneInput(const unsigned char*, unsigned long) { return 0; }" has_fuzzer)
 if(has_fuzzer)
   add_sanitized(fuzz_parsers fuzzer,address,undefined safetensors/fuzz_parsers.cpp
-    ../src/safetensors/header.cpp ../src/safetensors/json.cpp ../src/safetensors/manifest.cpp)
+    ../src/safetensors/checksum.cpp ../src/safetensors/header.cpp ../src/safetensors/json.cpp
+    ../src/safetensors/manifest.cpp)
   file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/corpus)
   add_to_check(safetensors fuzz_parsers)
   add_test(NAME safetensors.fuzz

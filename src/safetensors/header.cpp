@@ -10,6 +10,8 @@ namespace shardwise::detail {
 namespace {
 
 constexpr size_t kMaxDims = 64;
+/// In `__metadata__`, this and a tensor's name are the key of its checksum.
+constexpr std::string_view kChecksumPrefix = "shardwise_checksum.";
 
 uint64_t bits_of_dtype(const std::string& dtype) {
   static const std::map<std::string, uint64_t> kBits = {
@@ -51,6 +53,20 @@ StoredTensor read_entry(const std::string& name, const Json& json) {
   return tensor;
 }
 
+void read_checksums(const Json& metadata, std::map<std::string, StoredTensor>& tensors) {
+  if (!metadata.is_object()) return;
+  for (const auto& item : metadata.items()) {
+    if (!item.key().starts_with(kChecksumPrefix)) continue;
+    // A program that removed the tensor may have kept the metadata.
+    const auto tensor = tensors.find(item.key().substr(kChecksumPrefix.size()));
+    if (tensor == tensors.end()) continue;
+    const Json& text = item.value();
+    tensor->second.checksum = Checksum::from_text(text.is_string() ? text.get<std::string>() : "");
+    if (!tensor->second.checksum)
+      throw CheckpointError("`" + tensor->first + "` has an invalid checksum");
+  }
+}
+
 }  // namespace
 
 std::map<std::string, StoredTensor> parse_header(std::string_view json, uint64_t data_bytes) {
@@ -62,6 +78,7 @@ std::map<std::string, StoredTensor> parse_header(std::string_view json, uint64_t
     const StoredTensor& tensor = tensors[item.key()] = read_entry(item.key(), item.value());
     spans.emplace_back(tensor.begin, tensor.end);
   }
+  if (header.contains("__metadata__")) read_checksums(header["__metadata__"], tensors);
   std::sort(spans.begin(), spans.end());
   uint64_t covered = 0;
   for (const auto& [begin, end] : spans) {
@@ -84,6 +101,8 @@ std::string format_header(const std::map<std::string, StoredTensor>& tensors) {
     header[name] = {{"dtype", tensor.dtype},
                     {"shape", tensor.shape},
                     {"data_offsets", {tensor.begin, tensor.end}}};
+    if (tensor.checksum)
+      header["__metadata__"][std::string(kChecksumPrefix) + name] = tensor.checksum->text();
   }
   std::string json = json_text(header);
   const uint64_t length = (json.size() + 7) / 8 * 8;

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "safetensors/checksum.h"
+
 // Parses and formats the JSON header of a safetensors file. An invalid header throws a
 // `CheckpointError`, to which the caller adds the file's path.
 namespace shardwise::detail {
@@ -17,6 +19,7 @@ struct StoredTensor {
   std::vector<int64_t> shape;
   uint64_t begin;  // from the start of the data
   uint64_t end;
+  std::optional<Checksum> checksum = {};  // other programs and earlier releases write none
 };
 
 /// Also validates the header: the tensors must fill `data_bytes` without gap or overlap.

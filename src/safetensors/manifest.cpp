@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <random>
 
+#include "safetensors/checksum.h"
 #include "safetensors/json.h"
 
 namespace shardwise::detail {
@@ -26,6 +27,14 @@ FileMap read_file_map(const Json& parent, const std::string& key) {
     files[item.key()] = file;
   }
   return files;
+}
+
+/// The checksum of our metadata, which holds the optimizer's options.
+std::string checksum_of(Json ours) {
+  ours.erase("checksum");
+  Checksum checksum;
+  checksum.add(0, json_text(ours));
+  return checksum.text();
 }
 
 void read_shardwise_metadata(const Json& ours, Manifest& manifest) try {
@@ -58,6 +67,11 @@ Manifest parse_manifest(std::string_view json) {
     manifest.version = version;
     if (manifest.version > kFormatVersion) return manifest;
     read_shardwise_metadata(ours, manifest);
+    if (ours.contains("checksum") && ours["checksum"] != checksum_of(ours)) {
+      throw CheckpointError(
+          "its `shardwise` metadata does not match its checksum (if you edited it, remove the "
+          "`checksum` key)");
+    }
   }
   manifest.weights = read_file_map(index, "weight_map");
   return manifest;
@@ -76,6 +90,7 @@ std::string format_manifest(const Manifest& manifest) {
     }
     ours["optimizer"] = {{"kind", manifest.optimizer->kind}, {"groups", groups}};
   }
+  ours["checksum"] = checksum_of(ours);
   return json_text({{"metadata", {{"total_size", manifest.weight_bytes}, {"shardwise", ours}}},
                     {"weight_map", manifest.weights}},
                    2) +

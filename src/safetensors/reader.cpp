@@ -6,6 +6,7 @@
 
 #include <bit>
 #include <cstring>
+#include <span>
 
 #include "shardwise/errors.h"
 #include "util/text.h"
@@ -139,7 +140,47 @@ void SafetensorsReader::open_files(const FileMap& files) {
 
 void SafetensorsReader::read(const std::string& name, uint64_t offset, uint64_t bytes,
                              void* to) const {
-  files_.at(name)->read(tensors_.at(name).begin + offset, bytes, to);
+  const InputFile& file = *files_.at(name);
+  const StoredTensor& tensor = tensors_.at(name);
+  if (!tensor.checksum) return file.read(tensor.begin + offset, bytes, to);
+
+  constexpr uint64_t kStep = 256 << 10;  // so that the bytes are summed while they are in the cache
+  const bool is_whole = bytes == tensor.end - tensor.begin;
+  Slices whole;
+  Slices& so_far = is_whole ? whole : slices_[name];
+  for (uint64_t done = 0; done < bytes; done += kStep) {
+    const std::span piece(static_cast<char*>(to) + done, std::min(kStep, bytes - done));
+    file.read(tensor.begin + offset + done, piece.size(), piece.data());
+    so_far.checksum.add(offset + done, {piece.data(), piece.size()});
+  }
+  so_far.bytes += bytes;
+  if (is_whole) check(name, whole);
+}
+
+void SafetensorsReader::check(const std::string& name, const Slices& read) const {
+  const StoredTensor& tensor = tensors_.at(name);
+  const uint64_t bytes = tensor.end - tensor.begin;
+  if (bytes == 0 || read.bytes % bytes != 0) return;
+  const uint64_t times = read.bytes / bytes;
+  if (read.checksum == Checksum{tensor.checksum->sum * times, tensor.checksum->weighted * times})
+    return;
+  files_.at(name)->fail("is damaged: the values of `" + name +
+                        "` do not match their checksum. Use another copy, or an earlier save.");
+}
+
+std::vector<SafetensorsReader::Slices> SafetensorsReader::slices_read() const {
+  std::vector<Slices> all;
+  for (const auto& [name, tensor] : tensors_) {
+    if (tensor.checksum) all.push_back(slices_[name]);
+  }
+  return all;
+}
+
+void SafetensorsReader::check_slices(const std::vector<Slices>& totals) const {
+  auto total = totals.begin();
+  for (const auto& [name, tensor] : tensors_) {
+    if (tensor.checksum) check(name, *total++);
+  }
 }
 
 }  // namespace shardwise::detail

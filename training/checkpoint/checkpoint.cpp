@@ -5,6 +5,7 @@
 #include "layers/model/path_labels.h"
 #include "parallel/groups/call_signature.h"
 #include "shardwise/layers/linear.h"
+#include "shardwise/parallel/collectives.h"
 #include "training/checkpoint/all_ranks.h"
 #include "training/checkpoint/name_rules.h"
 #include "training/checkpoint/optimizer_state.h"
@@ -64,6 +65,18 @@ void check_same_save(const fs::path& path, const std::string& id,
   });
 }
 
+/// Adds up the checksums of the slices that the ranks have read, and compares them.
+void check_slices(const SafetensorsReader& reader, const ProcessGroupManager& groups) {
+  using Slices = SafetensorsReader::Slices;
+  std::vector<Slices> slices = reader.slices_read();
+  const at::Tensor totals =
+      at::from_blob(slices.data(), {std::ssize(slices), sizeof(Slices) / 8}, at::kUInt64).clone();
+  const CallScope caller("checksums");
+  for (const Group& axis : groups.axes()) all_reduce_(totals, axis);
+  std::copy_n(static_cast<const Slices*>(totals.data_ptr()), slices.size(), slices.begin());
+  on_all_ranks(groups, [&] { reader.check_slices(slices); });
+}
+
 CheckpointValues load_all(const fs::path& path, ModuleRef model, Optimizer* optimizer,
                           const ProcessGroupManager& groups, const TensorNames& names,
                           const std::string& remedy) {
@@ -96,6 +109,8 @@ CheckpointValues load_all(const fs::path& path, ModuleRef model, Optimizer* opti
     for_optimizer->load();
     for_generators->load();
   });
+  check_slices(*weights, groups);
+  if (optimizer != nullptr) check_slices(*state, groups);
   label_with_paths(model, groups);
   tell_dropouts_their_copy(model, groups.data());
   return values;

@@ -45,12 +45,12 @@ void add_parts(const ModelTensor& source, const std::vector<TensorName>& targets
 }
 
 /// Splits along the file's first dimension longer than 1, so each chunk is contiguous in the file.
-void add_chunks(const SaveItem& item, uint64_t offset, std::vector<Chunk>& chunks) {
+void add_chunks(const SaveItem& item, std::vector<Chunk>& chunks) {
   if (item.bytes() == 0) return;
   const auto dims = stored_dims(item);
   const auto dim = std::find_if(dims.begin(), dims.end(),
                                 [&](int64_t one) { return item.slice.lengths[one] > 1; });
-  if (dim == dims.end()) return chunks.push_back({&item, item.slice, offset});
+  if (dim == dims.end()) return chunks.push_back({&item, item.slice, 0});
   const int64_t rows = item.slice.lengths[*dim];
   const int64_t row_bytes = item.bytes() / rows;
   const int64_t step = std::max<int64_t>(1, kChunkBytes / row_bytes);
@@ -58,13 +58,12 @@ void add_chunks(const SaveItem& item, uint64_t offset, std::vector<Chunk>& chunk
     Slice slice = item.slice;
     slice.starts[*dim] += row;
     slice.lengths[*dim] = std::min(step, rows - row);
-    chunks.push_back({&item, std::move(slice), offset + row * row_bytes});
+    chunks.push_back({&item, std::move(slice), static_cast<uint64_t>(row * row_bytes)});
   }
 }
 
-/// Lays one file out, and returns its header and where each tensor starts.
-std::string lay_out(std::vector<const SaveItem*> items,
-                    std::map<const SaveItem*, uint64_t>& offsets) {
+/// Gives each tensor of one file its place.
+std::map<std::string, StoredTensor> lay_out(std::vector<const SaveItem*> items) {
   // The widest elements first, so that every tensor is aligned.
   std::stable_sort(items.begin(), items.end(), [](const SaveItem* one, const SaveItem* other) {
     return one->source.tensor.element_size() > other->source.tensor.element_size();
@@ -73,13 +72,15 @@ std::string lay_out(std::vector<const SaveItem*> items,
   uint64_t end = 0;
   for (const SaveItem* item : items) {
     StoredTensor& entry = entries[item->stored];
-    entry = {*stored_dtype_of(item->source.tensor.scalar_type()), {}, end, end + item->bytes()};
+    entry = {*stored_dtype_of(item->source.tensor.scalar_type()),
+             {},
+             end,
+             end + item->bytes(),
+             Checksum()};
     for (const int64_t dim : stored_dims(*item)) entry.shape.push_back(item->slice.lengths[dim]);
     end = entry.end;
   }
-  std::string header = format_header(entries);
-  for (const SaveItem* item : items) offsets[item] = header.size() + entries[item->stored].begin;
-  return header;
+  return entries;
 }
 
 }  // namespace
@@ -150,13 +151,12 @@ std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& items, int wor
   std::vector<WriterPlan> plans;
   for (int writer = 0; writer < count; ++writer) {
     WriterPlan plan{static_cast<int>(int64_t{writer} * world_size / count)};  // spread over hosts
-    std::map<const SaveItem*, uint64_t> offsets;
     for (const bool is_state : {false, true}) {
       std::vector<const SaveItem*> in_file = shares[writer];
       std::erase_if(in_file, [&](const SaveItem* item) { return item->is_state != is_state; });
-      if (!in_file.empty()) plan.headers.at(is_state ? 1 : 0) = lay_out(in_file, offsets);
+      plan.files.at(is_state ? 1 : 0) = lay_out(in_file);
     }
-    for (const SaveItem* item : shares[writer]) add_chunks(*item, offsets[item], plan.chunks);
+    for (const SaveItem* item : shares[writer]) add_chunks(*item, plan.chunks);
     plans.push_back(std::move(plan));
   }
   return plans;

@@ -23,12 +23,13 @@ struct SaveItem {
 struct Chunk {
   const SaveItem* item;
   Slice slice;
-  uint64_t offset;  // in its file
+  uint64_t offset;  // from the start of the item
 };
 
 struct WriterPlan {
   int rank;
-  std::array<std::string, 2> headers = {};  // of its weights' and its state's file; empty for none
+  /// The tensors of its weights' file and of its state's, with checksums that are still zero.
+  std::array<std::map<std::string, StoredTensor>, 2> files = {};
   std::vector<Chunk> chunks = {};
 };
 

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "parallel/groups/call_signature.h"
-#include "safetensors/output_file.h"
+#include "safetensors/file_writer.h"
 #include "safetensors/save_folder.h"
 #include "training/checkpoint/all_ranks.h"
 #include "training/checkpoint/replica_drift.h"
@@ -23,8 +23,8 @@ class RankFiles {
   void open(const std::filesystem::path& folder, const std::string& id, int writer,
             const WriterPlan& plan) {
     for (size_t i = 0; i < files_.size(); ++i) {
-      if (plan.headers[i].empty()) continue;
-      files_[i].emplace(folder / saved_file_name(id, writer, i == 1)).write(0, plan.headers[i]);
+      if (plan.files[i].empty()) continue;
+      files_[i].emplace(folder / saved_file_name(id, writer, i == 1), plan.files[i]);
     }
   }
 
@@ -32,7 +32,8 @@ class RankFiles {
     if (failure_) return;
     try {
       const at::Tensor packed = packed_on_host(chunk.item->transpose ? values.t() : values);
-      files_.at(chunk.item->is_state ? 1 : 0)->write(chunk.offset, bytes_of_packed(packed));
+      files_.at(chunk.item->is_state ? 1 : 0)
+          ->write(chunk.item->stored, chunk.offset, bytes_of_packed(packed));
     } catch (const std::exception&) {
       failure_ = std::current_exception();
     }
@@ -46,7 +47,7 @@ class RankFiles {
   }
 
  private:
-  std::array<std::optional<OutputFile>, 2> files_;
+  std::array<std::optional<SafetensorsWriter>, 2> files_;
   std::exception_ptr failure_;
 };
 

@@ -31,8 +31,9 @@ void save(const std::filesystem::path& folder, ModuleRef model,
           const torch::optim::Optimizer& optimizer, const ProcessGroupManager& groups,
           const CheckpointValues& values = {});
 
-/// Fills the parameters and buffers in place, and returns the saved values. It checks everything
-/// before it changes anything.
+/// Fills the parameters and buffers in place, and returns the saved values. It checks that all
+/// fits before it changes anything. Damaged values are found as they are read, so after that error
+/// the model must be loaded again.
 CheckpointValues load(const std::filesystem::path& folder, ModuleRef model,
                       const ProcessGroupManager& groups);
 

@@ -36,7 +36,8 @@ using TensorNames = std::vector<TensorName>;
 /// that holds model.safetensors or its index. A tied tensor may be stored under any of its names.
 ///
 /// It checks everything first. Missing, extra and misshapen tensors are listed in one
-/// `CheckpointError`, which all ranks get, and the model is left as it was.
+/// `CheckpointError`, which all ranks get, and the model is left as it was. Checksums, if the
+/// file has them, are compared as it is read.
 void load_safetensors(const std::filesystem::path& path, ModuleRef model,
                       const ProcessGroupManager& groups, const TensorNames& names = {});
 

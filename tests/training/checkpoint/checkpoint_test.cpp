@@ -3,6 +3,7 @@
 
 #include <fstream>
 
+#include "safetensors/reader.h"
 #include "support/shared_folder.h"
 #include "support/warnings.h"
 
@@ -279,6 +280,36 @@ TEST_F(Checkpoint, NeitherAnExportNorAnUnfilledModelReplacesOne) {
   EXPECT_THAT(refused_save(), Mentions("`0.weight`", "never filled"));
   EXPECT_EQ(sw::load(path, model, groups).size(), 1U);
   EXPECT_NO_THROW(sw::save(path, model, groups));
+}
+
+TEST_F(Checkpoint, AFlippedBitInAnyTensorIsNamedOnEveryLayout) {
+  optim::Adam adam(sw::parameters(model));
+  step(model, adam);
+  sw::save(path, model, adam, groups, {{"step", 1}});
+  const auto manifest = sw::detail::read_manifest(path / "model.safetensors.index.json");
+  const auto finest = make(world());
+  optim::Adam other(sw::parameters(finest));
+  for (const std::string name : {"0.weight", "1.bias", "2.weight", "3.weight", "values.step",
+                                 "optimizer.exp_avg.2.bias", "random.cpu"}) {
+    const auto& files = manifest.weights.contains(name) ? manifest.weights : manifest.state;
+    const auto last = sw::detail::SafetensorsReader(path, files).tensors().at(name).end - 1;
+    const auto flip = [&] {
+      std::fstream file(path / files.at(name), std::ios::in | std::ios::out | std::ios::binary);
+      const int byte = file.seekg(static_cast<std::streamoff>(last)).get();
+      file.seekp(static_cast<std::streamoff>(last)).put(static_cast<char>(byte ^ 0x80));
+    };
+    folder.edit(flip);
+    const auto names_it = Mentions("`" + name + "`", "checksum", files.at(name));
+    EXPECT_THAT(error_of<sw::CheckpointError>([&] { sw::load(path, model, adam, groups); }),
+                names_it);
+    EXPECT_THAT(error_of<sw::CheckpointError>([&] { sw::load(path, finest, other, groups); }),
+                names_it);
+    folder.edit(flip);
+  }
+  sw::load(path, finest, other, groups);
+  edit_index(R"("lr": 0.001)", R"("lr": 0.009)");
+  EXPECT_THAT(error_of<sw::CheckpointError>([&] { sw::load(path, model, adam, groups); }),
+              Mentions("index.json", "checksum"));
 }
 
 TEST_F(Checkpoint, ANewerVersionIsNeitherLoadedNorReplaced) {

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors import safe_open
@@ -26,7 +27,10 @@ class OpenCheckpoint(unittest.TestCase):
         found = {}
         for name, file in (index["weight_map"] | ours["state_map"]).items():
             with safe_open(folder / file, "pt") as tensors:
-                self.assertEqual(tensors.metadata(), {"format": "pt", "shardwise_format": "1"})
+                checksums = {f"shardwise_checksum.{key}": mock.ANY for key in tensors.keys()}  # noqa: SIM118
+                self.assertEqual(
+                    tensors.metadata(), {"format": "pt", "shardwise_format": "1"} | checksums
+                )
                 found[name] = tensors.get_tensor(name)
         self.assertEqual(len(set(index["weight_map"].values())), 4)
         self.assertEqual(
