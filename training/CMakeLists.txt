@@ -1,6 +1,7 @@
 target_sources(shardwise PRIVATE
   checkpoint/all_ranks.cpp
   checkpoint/checkpoint.cpp
+  checkpoint/divergence.cpp
   checkpoint/loader.cpp
   checkpoint/name_rules.cpp
   checkpoint/optimizer_kinds.cpp

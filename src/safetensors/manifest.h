@@ -37,6 +37,8 @@ struct Manifest {
   std::map<std::string, std::string> tied;         // from an alias to the name that is stored
   std::map<std::string, std::string> value_types;  // by key
   std::optional<Optimizer> optimizer;
+  /// Whether all parameters are finite. Earlier releases do not say.
+  std::optional<bool> is_finite;
 };
 
 /// An invalid index throws a `CheckpointError`, to which the caller adds the file's path.

@@ -31,6 +31,8 @@ class SaveFolder {
   SaveFolder(std::filesystem::path path, bool is_export);
 
   const std::string& id() const { return id_; }
+  /// The manifest of the folder's current checkpoint. Its id is empty if there is none.
+  Manifest committed() const;
   /// The files that `manifest` names must be on the disk.
   void commit(const Manifest& manifest) const;
   /// Removes the garbage, if it can. No rank may still be writing.
@@ -49,8 +51,6 @@ class SaveFolder {
     int descriptor;
   };
 
-  /// The manifest of the folder's current checkpoint. Its id is empty if there is none.
-  Manifest committed() const;
   void mark(const std::string& id) const;
   /// Removes the files of every marked save but `kept`, the one that the index names.
   void remove_garbage(const std::string& kept) const;

@@ -10,6 +10,7 @@
 #include "safetensors/file_writer.h"
 #include "safetensors/save_folder.h"
 #include "training/checkpoint/all_ranks.h"
+#include "training/checkpoint/divergence.h"
 #include "training/checkpoint/replica_drift.h"
 #include "training/checkpoint/save_plan.h"
 #include "util/text.h"
@@ -34,6 +35,7 @@ class RankFiles {
       const at::Tensor packed = packed_on_host(chunk.item->transpose ? values.t() : values);
       files_.at(chunk.item->is_state ? 1 : 0)
           ->write(chunk.item->stored, chunk.offset, bytes_of_packed(packed));
+      divergence.add(chunk.item->source, packed);
     } catch (const std::exception&) {
       failure_ = std::current_exception();
     }
@@ -46,13 +48,16 @@ class RankFiles {
     }
   }
 
+  DivergenceCheck divergence;
+
  private:
   std::array<std::optional<SafetensorsWriter>, 2> files_;
   std::exception_ptr failure_;
 };
 
-void write_files(const std::filesystem::path& folder, const std::vector<SaveItem>& items,
-                 Manifest& manifest, const ProcessGroupManager& groups) {
+/// Returns what was found in the values that all ranks wrote.
+DivergenceCheck write_files(const std::filesystem::path& folder, const std::vector<SaveItem>& items,
+                            Manifest& manifest, const ProcessGroupManager& groups) {
   std::vector<WriterPlan> plans;
   RankFiles files;
   size_t rounds = 0;
@@ -81,6 +86,8 @@ void write_files(const std::filesystem::path& folder, const std::vector<SaveItem
     if (mine.first != nullptr) files.write(*mine.first, mine.second);
   }
   on_all_ranks(groups, [&] { files.finish(); });
+  files.divergence.gather(groups);
+  return files.divergence;
 }
 
 /// Makes rank 0 write the tensors whose replicas differ. Returns a warning if there are any.
@@ -131,9 +138,11 @@ void write_checkpoint(const std::filesystem::path& folder, const SaveContents& c
   // Clean up only after a `CheckpointError`. After any other error a rank may still be writing, so
   // the next save removes its files.
   try {
-    write_files(folder, items, manifest, groups);
+    const DivergenceCheck divergence = write_files(folder, items, manifest, groups);
+    manifest.is_finite = divergence.is_finite();
     on_all_ranks(groups, [&] {
       if (!is_first) return;
+      divergence.check_replaces(locked->committed());
       locked->commit(manifest);
       locked->try_remove_garbage();
       locked.reset();

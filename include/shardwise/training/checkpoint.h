@@ -20,6 +20,7 @@ using CheckpointValues = std::map<std::string, c10::IValue>;
 
 /// Saves the parameters and buffers atomically: whatever happens, `folder` holds either its
 /// previous checkpoint or the new one. If replicas differ, the first is saved, with a warning.
+/// Parameters that have diverged to NaN or infinity never replace a checkpoint of finite ones.
 void save(const std::filesystem::path& folder, ModuleRef model, const ProcessGroupManager& groups,
           const CheckpointValues& values = {});
 

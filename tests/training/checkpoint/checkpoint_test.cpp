@@ -312,6 +312,25 @@ TEST_F(Checkpoint, AFlippedBitInAnyTensorIsNamedOnEveryLayout) {
               Mentions("index.json", "checksum"));
 }
 
+TEST_F(Checkpoint, DivergedParametersDoNotReplaceAGoodSave) {
+  model->register_buffer("mask", values({-INFINITY}));
+  const Tensor good = flat(model);
+  sw::save(path, model, groups);
+  const auto before = files();
+  for (const float bad : {NAN, INFINITY}) {
+    sw::barrier(world());
+    if (groups.tensor().rank() == groups.tensor().size() - 1)
+      model->named_parameters()["0.bias"].detach()[0] = bad;
+    EXPECT_THAT(refused_save(), Mentions("`0.bias`", "diverged", "another folder"));
+  }
+  sw::barrier(world());
+  EXPECT_EQ(files(), before);
+  sw::barrier(world());
+  for (int again = 0; again < 2; ++again) EXPECT_NO_THROW(sw::save(path / "debug", model, groups));
+  sw::load(path, model, groups);
+  EXPECT_SAME(flat(model), good);
+}
+
 TEST_F(Checkpoint, ANewerVersionIsNeitherLoadedNorReplaced) {
   sw::save(path, model, groups);
   edit_index(R"("format_version": 1)", R"("format_version": 2)");
