@@ -7,7 +7,11 @@ target_include_directories(example_model PUBLIC language_model)
 target_link_libraries(example_model PUBLIC shardwise::shardwise nlohmann_json::nlohmann_json)
 shardwise_use_pch(example_model program_pch)
 
-shardwise_add_program(language_model language_model/main.cpp)
+shardwise_add_program(language_model
+  language_model/checkpointer.cpp
+  language_model/finetune.cpp
+  language_model/main.cpp
+  language_model/settings.cpp)
 target_link_libraries(language_model PRIVATE example_model)
 
 shardwise_add_program(demo demo/corpus.cpp demo/main.cpp)

@@ -1,38 +1,20 @@
 // Generates with, scores and fine-tunes a published GPT-2 or Llama on any number of ranks. It works
 // on token ids; scripts/language_model.py turns text into those and back.
 
-#include <unistd.h>
-
-#include <CLI/CLI.hpp>
 #include <nlohmann/json.hpp>
 
 #include <cstdio>
 #include <fstream>
 
-#include "model.h"
+#include "finetune.h"
+#include "settings.h"
 
 namespace {
 
 namespace sw = shardwise;
 using Json = nlohmann::json;
+using lm::Settings;
 using torch::Tensor;
-
-struct Settings {
-  std::filesystem::path folder;
-  std::vector<std::string> tasks;
-  std::filesystem::path layout, input, output, logits, checkpoint, exported;
-  int64_t new_tokens = 32;
-  int64_t top_k = 1;
-  double temperature = 1;
-  int64_t window = 128;
-  int64_t batch = 4;
-  int64_t steps = 5;
-  int64_t save_every = 100;
-  double learning_rate = 1e-4;
-  uint64_t seed = 0;
-  bool bfloat16 = false;
-  lm::Options options;
-};
 
 class Runner {
  public:
@@ -40,8 +22,8 @@ class Runner {
       : settings_(settings),
         input_(Json::parse(std::ifstream(settings.input))),
         groups_(sw::Layout::from_file(settings.layout)),
-        model_(lm::load_model(settings.folder, groups_, settings.options)),
-        window_(std::min(settings.window, model_->config.context)) {
+        model_(lm::load_model(settings.folder, groups_, settings.options)) {
+    settings_.window = std::min(settings.window, model_->config.context);
     if (settings.bfloat16) model_->to(torch::kBFloat16);
     torch::manual_seed(settings.seed);
   }
@@ -59,53 +41,25 @@ class Runner {
     const torch::NoGradGuard no_grad;
     model_->eval();
     const Tensor ids = text();
-    const int64_t whole_windows = (ids.numel() - 1) / window_;
+    const int64_t whole_windows = (ids.numel() - 1) / settings_.window;
     std::vector<Tensor> batches;
-    if (whole_windows > 0) batches = ids.unfold(0, window_ + 1, window_).split(settings_.batch);
-    const Tensor rest = ids.slice(0, whole_windows * window_);
+    if (whole_windows > 0)
+      batches = ids.unfold(0, settings_.window + 1, settings_.window).split(settings_.batch);
+    const Tensor rest = ids.slice(0, whole_windows * settings_.window);
     if (rest.numel() > 1) batches.push_back(rest.unsqueeze(0));
     double sum = 0;
     for (const Tensor& batch : batches) {
       sum += model_->loss(batch).item<double>() * static_cast<double>(batch.slice(1, 1).numel());
     }
-    if (!settings_.logits.empty()) write_logits(ids.slice(0, 0, window_));
+    if (!settings_.logits.empty()) write_logits(ids.slice(0, 0, settings_.window));
     return sum / static_cast<double>(ids.numel() - 1);
   }
 
-  /// Each step's loss. Steps take the text's windows in order, and start again at its end.
-  Json finetune() {
-    if (!settings_.exported.empty()) check_export_folder();
-    model_->train();
-    const Tensor ids = text();
-    const int64_t length = std::min(window_, ids.numel() - 1);
-    const Tensor windows = ids.unfold(0, length + 1, length);
-    const sw::DistributedDataParallel ddp(model_, groups_);
-    sw::AdamW optimizer(sw::parameters(model_),
-                        torch::optim::AdamWOptions(settings_.learning_rate));
-    Json losses = Json::array();
-    for (int64_t step = resume(optimizer); step < settings_.steps; ++step) {
-      const Tensor rows =
-          (torch::arange(settings_.batch) + step * settings_.batch) % windows.size(0);
-      const Tensor loss = model_->loss(windows.index_select(0, rows));
-      loss.backward();
-      sw::clip_grad_norm(model_, groups_, 1.0);
-      optimizer.step();
-      optimizer.zero_grad();
-      losses.push_back(loss.item<double>());
-      if (is_first()) std::printf("step %ld  loss %.4f\n", step + 1, loss.item<double>());
-      const bool due = (step + 1) % settings_.save_every == 0 || step + 1 == settings_.steps;
-      if (due && !settings_.checkpoint.empty()) {
-        sw::save(settings_.checkpoint, model_, optimizer, groups_, progress(step + 1));
-      }
-    }
-    if (!settings_.exported.empty())
-      lm::export_model(settings_.exported, model_, groups_, settings_.folder);
-    return losses;
-  }
+  Json finetune() { return lm::finetune(model_, text(), groups_, settings_); }
 
   /// Compares one batch's loss and gradients with those of one process.
   Json verify() {
-    const Tensor batch = text().slice(0, 0, window_ + 1).repeat({settings_.batch, 1});
+    const Tensor batch = text().slice(0, 0, settings_.window + 1).repeat({settings_.batch, 1});
     const auto report = sw::verify(
         [&](const sw::ProcessGroupManager& over) {
           return lm::load_model(settings_.folder, over, settings_.options);
@@ -116,43 +70,6 @@ class Runner {
   }
 
  private:
-  sw::CheckpointValues progress(int64_t step) const {
-    return {{"step", step}, {"batch", settings_.batch}, {"window", window_}};
-  }
-
-  /// So that no training is lost to a folder that cannot take its result.
-  void check_export_folder() const {
-    namespace fs = std::filesystem;
-    const fs::path& folder = settings_.exported;
-    fs::create_directories(folder);
-    std::error_code absent;
-    if (access(folder.c_str(), W_OK) != 0 || fs::equivalent(folder, settings_.checkpoint, absent) ||
-        fs::equivalent(folder, settings_.folder) || fs::exists(folder / "model.safetensors")) {
-      throw std::runtime_error("cannot export to " + folder.string() +
-                               "; give a writable folder that holds no other model or checkpoint");
-    }
-  }
-
-  /// The number of steps that the checkpoint has behind it, if there is one.
-  int64_t resume(sw::AdamW& optimizer) {
-    if (settings_.checkpoint.empty()) return 0;
-    // Saving at once shows a folder that cannot be used before any work is done.
-    if (!sw::has_checkpoint(settings_.checkpoint)) {
-      sw::save(settings_.checkpoint, model_, optimizer, groups_, progress(0));
-      return 0;
-    }
-    const auto saved = sw::load(settings_.checkpoint, model_, optimizer, groups_);
-    const int64_t step = saved.at("step").toInt();
-    if (saved != progress(step)) {
-      throw std::runtime_error(c10::str("the checkpoint was saved with --batch ", saved.at("batch"),
-                                        " and --window ", saved.at("window"),
-                                        "; give the same, or another folder"));
-    }
-    optimizer.param_groups()[0].options().set_lr(settings_.learning_rate);
-    if (is_first()) std::printf("resuming after step %ld\n", step);
-    return step;
-  }
-
   std::vector<int64_t> ids_of(const char* key) const {
     return input_.value(key, std::vector<int64_t>{});
   }
@@ -178,49 +95,14 @@ class Runner {
   Json input_;
   sw::ProcessGroupManager groups_;
   lm::Model model_;
-  int64_t window_;
 };
-
-void add_options(CLI::App& app, Settings& settings) {
-  app.option_defaults()->always_capture_default();
-  app.add_option("folder", settings.folder, "With config.json and safetensors")->required();
-  app.add_option("tasks", settings.tasks, "Done in the order given")
-      ->required()
-      ->check(CLI::IsMember({"generate", "score", "finetune", "verify"}));
-  app.add_option("--layout", settings.layout)->required();
-  app.add_option("--input", settings.input, R"(JSON with the ids of "prompt", "text" and "stops")")
-      ->required()
-      ->check(CLI::ExistingFile);
-  app.add_option("--output", settings.output, "For a JSON list of each task's result")->required();
-  app.add_option("--logits", settings.logits, "score: save the first window's, for torch.load");
-  app.add_option("--new-tokens", settings.new_tokens)->check(CLI::PositiveNumber);
-  app.add_option("--top-k", settings.top_k, "1 is greedy")->check(CLI::PositiveNumber);
-  app.add_option("--temperature", settings.temperature)->check(CLI::PositiveNumber);
-  app.add_option("--window", settings.window, "Tokens in a row of a batch")
-      ->check(CLI::PositiveNumber);
-  app.add_option("--batch", settings.batch, "Rows on all ranks together")
-      ->check(CLI::PositiveNumber);
-  app.add_option("--steps", settings.steps)->check(CLI::PositiveNumber);
-  app.add_option("--checkpoint", settings.checkpoint,
-                 "finetune: a folder to save to, and to resume from");
-  app.add_option("--save-every", settings.save_every, "Steps between saves")
-      ->check(CLI::PositiveNumber);
-  app.add_option("--export", settings.exported,
-                 "finetune: a folder for the result, for transformers");
-  app.add_option("--learning-rate", settings.learning_rate)->check(CLI::NonNegativeNumber);
-  app.add_option("--dropout", settings.options.dropout)->check(CLI::Range(0.0, 1.0));
-  app.add_option("--seed", settings.seed);
-  app.add_flag("--sequence-parallel", settings.options.sequence_parallel);
-  app.add_flag("--recompute", settings.options.recompute, "Keep no block's activations");
-  app.add_flag("--bfloat16", settings.bfloat16, "Use 16-bit weights");
-}
 
 }  // namespace
 
 int main(int argc, char** argv) try {
   Settings settings;
   CLI::App app("Generates with, scores and fine-tunes a GPT-2 or Llama model.");
-  add_options(app, settings);
+  lm::add_options(app, settings);
   CLI11_PARSE(app, argc, argv);
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
 

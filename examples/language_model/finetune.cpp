@@ -1,0 +1,57 @@
+#include "finetune.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "checkpointer.h"
+
+namespace lm {
+namespace {
+
+/// So that no training is lost to a folder that cannot take its result.
+void check_export_folder(const Settings& settings) {
+  namespace fs = std::filesystem;
+  const fs::path& folder = settings.exported;
+  fs::create_directories(folder);
+  std::error_code absent;
+  if (access(folder.c_str(), W_OK) != 0 || fs::equivalent(folder, settings.checkpoint, absent) ||
+      fs::equivalent(folder, settings.folder) || fs::exists(folder / "model.safetensors")) {
+    throw std::runtime_error("cannot export to " + folder.string() +
+                             "; give a writable folder that holds no other model or checkpoint");
+  }
+}
+
+}  // namespace
+
+std::vector<double> finetune(Model& model, const Tensor& text,
+                             const sw::ProcessGroupManager& groups, const Settings& settings) {
+  if (!settings.exported.empty()) check_export_folder(settings);
+  const int64_t length = std::min(settings.window, text.numel() - 1);
+  const Tensor windows = text.unfold(0, length + 1, length);
+  const auto batch_of = [&](int64_t step) {
+    const Tensor rows = (torch::arange(settings.batch) + step * settings.batch) % windows.size(0);
+    return windows.index_select(0, rows);
+  };
+  model->train();
+  const sw::DistributedDataParallel ddp(model, groups);
+  sw::AdamW optimizer(sw::parameters(model), torch::optim::AdamWOptions(settings.learning_rate));
+  Checkpointer checkpointer(model, optimizer, groups, settings);
+  std::vector<double> losses;
+  for (int64_t step = checkpointer.resume(); step < settings.steps; ++step) {
+    const Tensor loss = model->loss(batch_of(step));
+    loss.backward();
+    sw::clip_grad_norm(model, groups, 1.0);
+    optimizer.step();
+    optimizer.zero_grad();
+    losses.push_back(loss.item<double>());
+    if (groups.world().rank() == 0) std::printf("step %ld  loss %.4f\n", step + 1, losses.back());
+    if ((step + 1) % settings.save_every == 0 || step + 1 == settings.steps) {
+      checkpointer.save(step + 1);
+    }
+  }
+  if (!settings.exported.empty()) export_model(settings.exported, model, groups, settings.folder);
+  return losses;
+}
+
+}  // namespace lm

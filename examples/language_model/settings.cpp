@@ -1,0 +1,39 @@
+#include "settings.h"
+
+namespace lm {
+
+void add_options(CLI::App& app, Settings& settings) {
+  app.option_defaults()->always_capture_default();
+  app.add_option("folder", settings.folder, "With config.json and safetensors")->required();
+  app.add_option("tasks", settings.tasks, "Done in the order given")
+      ->required()
+      ->check(CLI::IsMember({"generate", "score", "finetune", "verify"}));
+  app.add_option("--layout", settings.layout)->required();
+  app.add_option("--input", settings.input, R"(JSON with the ids of "prompt", "text" and "stops")")
+      ->required()
+      ->check(CLI::ExistingFile);
+  app.add_option("--output", settings.output, "For a JSON list of each task's result")->required();
+  app.add_option("--logits", settings.logits, "score: save the first window's, for torch.load");
+  app.add_option("--new-tokens", settings.new_tokens)->check(CLI::PositiveNumber);
+  app.add_option("--top-k", settings.top_k, "1 is greedy")->check(CLI::PositiveNumber);
+  app.add_option("--temperature", settings.temperature)->check(CLI::PositiveNumber);
+  app.add_option("--window", settings.window, "Tokens in a row of a batch")
+      ->check(CLI::PositiveNumber);
+  app.add_option("--batch", settings.batch, "Rows on all ranks together")
+      ->check(CLI::PositiveNumber);
+  app.add_option("--steps", settings.steps)->check(CLI::PositiveNumber);
+  app.add_option("--checkpoint", settings.checkpoint,
+                 "finetune: a folder to save to, and to resume from");
+  app.add_option("--save-every", settings.save_every, "Steps between saves")
+      ->check(CLI::PositiveNumber);
+  app.add_option("--export", settings.exported,
+                 "finetune: a folder for the result, for transformers");
+  app.add_option("--learning-rate", settings.learning_rate)->check(CLI::NonNegativeNumber);
+  app.add_option("--dropout", settings.options.dropout)->check(CLI::Range(0.0, 1.0));
+  app.add_option("--seed", settings.seed);
+  app.add_flag("--sequence-parallel", settings.options.sequence_parallel);
+  app.add_flag("--recompute", settings.options.recompute, "Keep no block's activations");
+  app.add_flag("--bfloat16", settings.bfloat16, "Use 16-bit weights");
+}
+
+}  // namespace lm

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include "model.h"
+
+namespace lm {
+
+/// The command line.
+struct Settings {
+  std::filesystem::path folder;
+  std::vector<std::string> tasks;
+  std::filesystem::path layout, input, output, logits, checkpoint, exported;
+  int64_t new_tokens = 32;
+  int64_t top_k = 1;
+  double temperature = 1;
+  int64_t window = 128;
+  int64_t batch = 4;
+  int64_t steps = 5;
+  int64_t save_every = 100;
+  double learning_rate = 1e-4;
+  uint64_t seed = 0;
+  bool bfloat16 = false;
+  Options options;
+};
+
+/// Makes `app` parse into `settings`.
+void add_options(CLI::App& app, Settings& settings);
+
+}  // namespace lm
