@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace lm {
 
@@ -37,6 +38,10 @@ struct Config {
   bool scale_by_depth = false;
   double rope_theta = 10000;
   std::optional<RopeScaling> rope_scaling = {};
+  std::optional<int64_t> padding_id = {};  // its embedding gets no gradient from lookups
+  // What config.json asks for, but `Options` and the caller decide. It is kept to tell the user.
+  std::string dtype = {};
+  std::vector<std::string> dropout_keys = {};  // those that are above 0
 
   /// The smallest published GPT-2.
   static Config gpt2() {

@@ -23,6 +23,9 @@ class Runner {
         input_(Json::parse(std::ifstream(settings.input))),
         groups_(sw::Layout::from_file(settings.layout)),
         model_(lm::load_model(settings.folder, groups_, settings.options)) {
+    for (const std::string& note : lm::notes_on(model_->config, settings)) {
+      if (is_first()) std::fprintf(stderr, "note: %s\n", note.c_str());
+    }
     settings_.window = std::min(settings.window, model_->config.context);
     if (settings.bfloat16) model_->to(torch::kBFloat16);
     torch::manual_seed(settings.seed);

@@ -51,7 +51,9 @@ ModelImpl::ModelImpl(const Config& config, const sw::ProcessGroupManager& groups
       tensor(groups.tensor()),
       data(groups.data()),
       sequence(options.sequence_parallel ? tensor : sw::Group()) {
-  tokens = register_module("tokens", sw::Embedding(config.vocabulary, config.width));
+  tokens = register_module(
+      "tokens", sw::Embedding(torch::nn::EmbeddingOptions(config.vocabulary, config.width)
+                                  .padding_idx(config.padding_id)));
   if (config.family == Family::Gpt2) {
     positions = register_module(
         "positions",

@@ -1,6 +1,13 @@
 #include "settings.h"
 
 namespace lm {
+namespace {
+
+bool has_task(const Settings& settings, const std::vector<std::string>& tasks) {
+  return std::ranges::find_first_of(settings.tasks, tasks) != settings.tasks.end();
+}
+
+}  // namespace
 
 void add_options(CLI::App& app, Settings& settings) {
   app.option_defaults()->always_capture_default();
@@ -34,6 +41,20 @@ void add_options(CLI::App& app, Settings& settings) {
   app.add_flag("--sequence-parallel", settings.options.sequence_parallel);
   app.add_flag("--recompute", settings.options.recompute, "Keep no block's activations");
   app.add_flag("--bfloat16", settings.bfloat16, "Use 16-bit weights");
+}
+
+std::vector<std::string> notes_on(const Config& config, const Settings& settings) {
+  std::vector<std::string> notes;
+  if (!settings.bfloat16 && !config.dtype.empty() && config.dtype != "float32") {
+    notes.push_back("config.json's `dtype` of " + config.dtype +
+                    " is not used: the model runs in float32, or in bfloat16 with --bfloat16");
+  }
+  if (!config.dropout_keys.empty() && has_task(settings, {"finetune", "verify"})) {
+    notes.push_back(c10::str("config.json's dropout (", c10::Join(", ", config.dropout_keys),
+                             ") is not used: --dropout sets it, to ", settings.options.dropout,
+                             ", and attention weights get none"));
+  }
+  return notes;
 }
 
 }  // namespace lm

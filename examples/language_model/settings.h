@@ -27,4 +27,7 @@ struct Settings {
 /// Makes `app` parse into `settings`.
 void add_options(CLI::App& app, Settings& settings);
 
+/// A line for each thing in `config` that an option overrides, or that limits an option.
+std::vector<std::string> notes_on(const Config& config, const Settings& settings);
+
 }  // namespace lm

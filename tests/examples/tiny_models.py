@@ -1,6 +1,7 @@
 """The language-model example against transformers, on tiny models that need no download."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -64,6 +65,33 @@ class TinyModels(unittest.TestCase):
                 eos_token_id=None,
             )
         )
+
+    def copy_with(self, **changes):
+        """A new model folder with the same files, and those changes to config.json."""
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        for path in filter(Path.is_file, self.folder.iterdir()):
+            shutil.copy(path, folder)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | changes))
+        return folder
+
+    def program(self, *arguments, folder=None, ranks=1, ids=IDS):
+        """Runs the C++ program, and returns its exit code and all that it printed."""
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "ids").write_text(json.dumps(ids))
+            command = ["shardwise", "run", "-n", str(ranks), "--"] if ranks > 1 else []
+            command += ["language_model", folder or self.folder, *arguments]
+            command += ["--layout", self.tensor, "--input=ids", "--output=results"]
+            done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+        return done.returncode, done.stdout + done.stderr
+
+    def assert_runs(self, outcome):
+        self.assertEqual(outcome[0], 0, outcome[1])
+        return outcome[1]
+
+    def assert_refused(self, outcome, cause):
+        self.assertNotEqual(outcome[0], 0, outcome[1])
+        self.assertIn(cause, outcome[1])
 
     def test_gpt2(self):
         self.save_gpt2()
@@ -152,6 +180,67 @@ class TinyModels(unittest.TestCase):
         refused = script("score", "--text", text)
         self.assertEqual(refused.returncode, 1)
         self.assertIn("the rope type `yarn` is not supported", refused.stderr)
+
+    def test_rope_keys_take_precedence_as_in_transformers(self):
+        self.save(transformers.LlamaConfig(**LLAMA, head_dim=16, rope_theta=50))
+        scaling = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+        inner = scaling | {"original_max_position_embeddings": 32}
+        for changes in [
+            dict(rope_scaling=scaling),  # beside rope_parameters, whose theta is then dropped
+            dict(rope_scaling={}, rope_parameters=inner, original_max_position_embeddings=8),
+        ]:
+            self.assertTrue(compare(self.copy_with(**changes), IDS, [(1, self.tensor, [])]))
+
+    def test_gpt2_aliases_win_and_harmless_keys_pass(self):
+        self.save_gpt2()
+        self.edit_config(n_embd=8, hidden_size=20, n_layer=1, num_hidden_layers=2)
+        self.edit_config(num_attention_heads=2, n_positions=9, max_position_embeddings=64)
+        self.edit_config(is_causal=True, sliding_window=64, reorder_and_upcast_attn=True)
+        self.edit_config(pad_token_id=IDS["text"][1], pruned_heads={})
+        self.assertTrue(compare(self.folder, IDS, [(1, self.tensor, [])]))
+
+    def test_the_padding_row_gets_no_lookup_gradient(self):
+        self.save(transformers.LlamaConfig(**LLAMA))
+        pad, other = IDS["text"][3:5]
+        self.edit_config(pad_token_id=pad - 101)  # counted from the end, and held by rank 1
+        exported = self.folder / "tuned"
+        flags = ["--steps=1", "--batch=1", "--learning-rate=0.1", f"--export={exported}"]
+        self.assert_runs(self.program("finetune", *flags, ranks=2))
+
+        model, tuned = map(transformers.LlamaForCausalLM.from_pretrained, [self.folder, exported])
+        text = torch.tensor([IDS["text"][:65]])
+        torch.nn.functional.cross_entropy(model(text[:, :-1]).logits[0], text[0, 1:]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.optim.AdamW(model.parameters(), lr=0.1).step()
+        expected, found = (m.model.embed_tokens.weight[[pad, other]] for m in (model, tuned))
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+    def test_config_keys_that_are_not_implemented_are_named(self):
+        self.save(transformers.LlamaConfig(**LLAMA))
+        for key, value in [
+            ("is_causal", None),
+            ("sliding_window", 8),
+            ("attention_chunk_size", 8),
+            ("layer_types", ["full_attention", "sliding_attention"]),
+            ("architectures", ["LlamaForSequenceClassification"]),
+            ("auto_map", {"AutoModelForCausalLM": "custom.Model"}),
+            ("is_encoder_decoder", True),
+            ("transformers_weights", "other.safetensors"),
+            ("rope_parameters", {"full_attention": {"rope_theta": 5}}),
+            ("hidden_act", "mish"),
+            ("pad_token_id", 101),
+            ("num_hidden_layers", 2.5),
+        ]:
+            with self.subTest(key):
+                outcome = self.program("score", folder=self.copy_with(**{key: value}))
+                self.assert_refused(outcome, f"`{key}`")
+
+    def test_config_keys_that_an_option_overrides_are_reported_once(self):
+        self.save_gpt2()
+        self.edit_config(dtype=None, torch_dtype="float16", embd_pdrop=0)
+        printed = self.assert_runs(self.program("finetune", "--steps=1", ranks=2))
+        self.assertEqual(printed.count("`dtype` of float16 is not used"), 1)
+        self.assertEqual(printed.count("dropout (attn_pdrop, resid_pdrop) is not used"), 1)
 
 
 if __name__ == "__main__":
