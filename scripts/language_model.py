@@ -7,6 +7,7 @@ This script only downloads and tokenizes. Options that it does not know go to th
 import argparse
 import json
 import math
+import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -61,6 +62,13 @@ def run_tasks(
         return list(json.loads(results.read_text()))
 
 
+def check_options(tasks: Sequence[str], layout: Path, options: Sequence[str]) -> None:
+    """Has the C++ program refuse its options now, once, and before any download."""
+    command = ["language_model", ".", *tasks, "--layout", str(layout), "--check-only"]
+    command += ["--input", os.devnull, "--output", os.devnull, *options]
+    subprocess.run(command, check=True)
+
+
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(prog="./run lm", description=__doc__, allow_abbrev=False)
     parser.add_argument("task", choices=["generate", "score", "finetune", "verify"])
@@ -74,10 +82,20 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         parser.error("generate needs --prompt")
     if arguments.task != "generate" and not arguments.text:
         parser.error(f"{arguments.task} needs --text")
+    if arguments.task == "generate" and arguments.text:
+        parser.error("--text has no effect on generate, which continues --prompt; leave it out")
+    if arguments.prompt == "":
+        parser.error("--prompt is empty")
+    if "--check-only" in options:
+        parser.error("--check-only is for the C++ program alone")
     return arguments, options
 
 
 def run(arguments: argparse.Namespace, options: list[str]) -> None:
+    tasks = [arguments.task]
+    if arguments.prompt and arguments.task != "generate":
+        tasks.append("generate")
+    check_options(tasks, arguments.layout, options)
     text = arguments.text.read_text(encoding="utf-8-sig") if arguments.text else ""
     folder = model_folder(arguments.model)
     tokenizer = load_tokenizer(folder)
@@ -87,9 +105,6 @@ def run(arguments: argparse.Namespace, options: list[str]) -> None:
         "text": tokenizer.encode(text).ids,
         "stops": [stops] if isinstance(stops, int) else stops or [],
     }
-    tasks = [arguments.task]
-    if arguments.prompt and arguments.task != "generate":
-        tasks.append("generate")
     results = run_tasks(folder, tasks, ids, arguments.ranks, arguments.layout, options)
     for task, result in zip(tasks, results, strict=True):
         if task == "generate":

@@ -107,6 +107,7 @@ int main(int argc, char** argv) try {
   CLI::App app("Generates with, scores and fine-tunes a GPT-2 or Llama model.");
   lm::add_options(app, settings);
   CLI11_PARSE(app, argc, argv);
+  if (settings.check_only) return 0;
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
 
   const sw::MemoryPool pool;

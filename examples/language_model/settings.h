@@ -2,6 +2,8 @@
 
 #include <CLI/CLI.hpp>
 
+#include <set>
+
 #include "model.h"
 
 namespace lm {
@@ -21,10 +23,12 @@ struct Settings {
   double learning_rate = 1e-4;
   uint64_t seed = 0;
   bool bfloat16 = false;
+  bool check_only = false;
   Options options;
+  std::set<std::string> given;  // the options that were typed, such as "--steps"
 };
 
-/// Makes `app` parse into `settings`.
+/// Makes `app` parse into `settings`, and refuse an option that none of the tasks would use.
 void add_options(CLI::App& app, Settings& settings);
 
 /// A line for each thing in `config` that an option overrides, or that limits an option.

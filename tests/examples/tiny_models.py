@@ -85,6 +85,17 @@ class TinyModels(unittest.TestCase):
             done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
         return done.returncode, done.stdout + done.stderr
 
+    def save_tokenizer(self):
+        words = tokenizers.models.WordLevel({f"w{i}": i for i in range(101)}, unk_token="w0")
+        tokenizer = tokenizers.Tokenizer(words)
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        tokenizer.save(str(self.folder / "tokenizer.json"))
+
+    def script(self, task, *options, model=None):
+        command = [sys.executable, ROOT / "scripts/language_model.py", task, model or self.folder]
+        command += ["--layout", self.tensor, *options]
+        return subprocess.run(command, capture_output=True, text=True)
+
     def assert_runs(self, outcome):
         self.assertEqual(outcome[0], 0, outcome[1])
         return outcome[1]
@@ -161,18 +172,11 @@ class TinyModels(unittest.TestCase):
 
     def test_the_script_takes_text_and_names_what_it_cannot_run(self):
         self.save(transformers.LlamaConfig(**LLAMA, eos_token_id=None))
-        words = tokenizers.models.WordLevel({f"w{i}": i for i in range(101)}, unk_token="w0")
-        tokenizer = tokenizers.Tokenizer(words)
-        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-        tokenizer.save(str(self.folder / "tokenizer.json"))
+        self.save_tokenizer()
         text = self.folder / "my text.txt"
         text.write_text("w1 w2 w3\r\nw4", encoding="utf-8-sig")
 
-        def script(task, *options):
-            command = [sys.executable, ROOT / "scripts/language_model.py", task, self.folder]
-            command += ["--layout", self.tensor, *options]
-            return subprocess.run(command, capture_output=True, text=True)
-
+        script = self.script
         words = script("generate", "--prompt", "w5 $(x) w7", "--new-tokens", "70").stdout.split()
         self.assertEqual((words[:3], len(words)), (["w5", "w0", "w7"], 73))  # past the context
         self.assertIn("4 tokens, loss", script("score", "--text", text).stdout)
@@ -241,6 +245,32 @@ class TinyModels(unittest.TestCase):
         printed = self.assert_runs(self.program("finetune", "--steps=1", ranks=2))
         self.assertEqual(printed.count("`dtype` of float16 is not used"), 1)
         self.assertEqual(printed.count("dropout (attn_pdrop, resid_pdrop) is not used"), 1)
+
+    def test_an_option_that_no_task_uses_is_named(self):
+        for line in [
+            "generate --checkpoint=X",
+            "generate --temperature=5",
+            "generate --seed=1",
+            "generate --window=8",
+            "score --top-k=5",
+            "score --dropout=0.1",
+            "finetune --logits=X",
+            "finetune --save-every=1",
+            "verify --bfloat16",
+        ]:
+            with self.subTest(line):
+                name = line.split()[1].split("=")[0]
+                self.assert_refused(self.program(*line.split()), f"{name} has no effect")
+        self.assert_refused(self.program("finetune", "--export", ""), "--export: the path is empty")
+        # The model does not exist, so these come before the download.
+        for name in ["--text", "--export"]:
+            done = self.script("generate", "--prompt=a", name, "X", model="no/model")
+            self.assert_refused((done.returncode, done.stderr), f"{name} has no effect")
+
+        self.save_gpt2()
+        flags = ["--top-k=5", "--temperature=5", "--seed=1", "--window=99"]
+        printed = self.assert_runs(self.program("generate", "score", *flags))
+        self.assertIn("--window 99 is cut to the model's context of 64", printed)
 
 
 if __name__ == "__main__":
