@@ -7,14 +7,16 @@ namespace lm {
 /// Saves a fine-tuning run to `--checkpoint`, and resumes it. Without that option it does nothing.
 class Checkpointer {
  public:
-  Checkpointer(Model& model, sw::AdamW& optimizer, const sw::ProcessGroupManager& groups,
-               const Settings& settings);
+  /// `model` must still have the weights of its folder, which identify the run along with `text`.
+  Checkpointer(Model& model, const Tensor& text, sw::AdamW& optimizer,
+               const sw::ProcessGroupManager& groups, const Settings& settings);
 
   /// Loads the checkpoint, if there is one, and returns the number of steps that it has behind it.
   int64_t resume();
   void save(int64_t steps_done) const;
 
  private:
+  sw::CheckpointValues load();
   void check_same_run(const sw::CheckpointValues& saved) const;
 
   Model& model_;

@@ -36,7 +36,7 @@ std::vector<double> finetune(Model& model, const Tensor& text,
   model->train();
   const sw::DistributedDataParallel ddp(model, groups);
   sw::AdamW optimizer(sw::parameters(model), torch::optim::AdamWOptions(settings.learning_rate));
-  Checkpointer checkpointer(model, optimizer, groups, settings);
+  Checkpointer checkpointer(model, text, optimizer, groups, settings);
   std::vector<double> losses;
   for (int64_t step = checkpointer.resume(); step < settings.steps; ++step) {
     const Tensor loss = model->loss(batch_of(step));

@@ -8,6 +8,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -271,6 +272,39 @@ class TinyModels(unittest.TestCase):
         flags = ["--top-k=5", "--temperature=5", "--seed=1", "--window=99"]
         printed = self.assert_runs(self.program("generate", "score", *flags))
         self.assertIn("--window 99 is cut to the model's context of 64", printed)
+
+    def test_a_checkpoint_resumes_only_its_own_run(self):
+        self.save(transformers.LlamaConfig(**LLAMA))
+        saved = self.folder / "checkpoint"
+
+        def finetune(*flags, steps=3, **options):
+            flags += (f"--checkpoint={saved}", f"--steps={steps}", "--window=9", "--dropout=0.1")
+            return self.program("finetune", *flags, **options)
+
+        self.assert_runs(finetune(steps=2, ranks=2))
+        retrained = self.copy_with()
+        weights = safetensors.torch.load_file(self.folder / "model.safetensors")
+        weights["model.layers.1.mlp.up_proj.weight"][-1, -1] += 0.1
+        safetensors.torch.save_file(weights, retrained / "model.safetensors")
+        self.assert_refused(finetune(folder=retrained), "another model")
+        self.assert_refused(finetune(folder=self.copy_with(hidden_act="relu")), "another model")
+        self.assert_refused(finetune(ids={"text": IDS["text"][::-1]}), "another --text")
+        self.assert_refused(finetune("--seed=1"), "another --seed")
+        self.assert_refused(finetune(steps=1), "already past --steps 1")
+        moved = self.copy_with(transformers_version="0")
+        self.assertIn("after step 2", self.assert_runs(finetune("--bfloat16", folder=moved)))
+
+        # The first release saved only the step, the batch and the window.
+        path = saved / "model.safetensors.index.json"
+        index = json.loads(path.read_text())
+        del index["metadata"]["shardwise"]["checksum"]
+        for key in ["model", "text", "seed"]:
+            del index["metadata"]["shardwise"]["values"][key]
+            del index["metadata"]["shardwise"]["state_map"][f"values.{key}"]
+        path.write_text(json.dumps(index))
+        self.assertIn("after step 3", self.assert_runs(finetune(steps=4)))
+        self.save_gpt2()
+        self.assert_refused(finetune(steps=5), "cannot resume --checkpoint")
 
 
 if __name__ == "__main__":
