@@ -9,6 +9,7 @@ shardwise_use_pch(example_model program_pch)
 
 shardwise_add_program(language_model
   language_model/checkpointer.cpp
+  language_model/divergence.cpp
   language_model/finetune.cpp
   language_model/main.cpp
   language_model/settings.cpp)

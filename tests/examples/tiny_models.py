@@ -306,6 +306,26 @@ class TinyModels(unittest.TestCase):
         self.save_gpt2()
         self.assert_refused(finetune(steps=5), "cannot resume --checkpoint")
 
+    def test_a_diverged_run_keeps_its_checkpoint_and_exports_nothing(self):
+        llama = transformers.LlamaConfig(**LLAMA)
+        for name, save in [("llama", lambda: self.save(llama)), ("gpt2", self.save_gpt2)]:
+            save()
+            saved, exported = self.folder / f"{name}-checkpoint", self.folder / name
+            common = ["finetune", "--window=9", f"--checkpoint={saved}"]
+            self.assert_runs(self.program(*common, "--steps=1"))
+            good = {path: path.read_bytes() for path in saved.iterdir()}
+            for ranks, flags in [
+                (2, ["--learning-rate=1e30", "--steps=2"]),  # the last step, with finite weights
+                (1, ["--learning-rate=1e30", "--steps=4", "--save-every=1"]),
+                (1, ["--learning-rate=1e30", "--steps=4"]),
+                (1, ["--learning-rate=100", "--steps=2"]),  # only the loss shows it
+            ]:
+                with self.subTest(name, flags=flags):
+                    outcome = self.program(*common, *flags, f"--export={exported}", ranks=ranks)
+                    self.assert_refused(outcome, "training diverged")
+                    self.assertEqual({path: path.read_bytes() for path in saved.iterdir()}, good)
+                    self.assertEqual(list(exported.glob("*")), [])
+
 
 if __name__ == "__main__":
     unittest.main()
