@@ -1,6 +1,7 @@
 add_library(example_model STATIC
   language_model/block.cpp
   language_model/config.cpp
+  language_model/folder.cpp
   language_model/model.cpp
   language_model/weights.cpp)
 target_include_directories(example_model PUBLIC language_model)

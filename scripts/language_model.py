@@ -18,14 +18,31 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 DEFAULT_LAYOUT = Path(__file__).resolve().parent.parent / "configs" / "tensor_all.yaml"
-MODEL_FILES = [
-    "config.json",
+# --export copies these; examples/language_model/folder.cpp lists them too.
+COMPANION_FILES = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+]
+MODEL_FILES = [
+    "config.json",
+    "adapter_config.json",  # only to refuse it
     "model*.safetensors",
     "model.safetensors.index.json",
+    *COMPANION_FILES,
 ]
+
+
+class InputError(ValueError):
+    """A file that cannot be used. The message names the file and the cause."""
 
 
 def model_folder(name: str) -> Path:
@@ -98,6 +115,11 @@ def run(arguments: argparse.Namespace, options: list[str]) -> None:
     check_options(tasks, arguments.layout, options)
     text = arguments.text.read_text(encoding="utf-8-sig") if arguments.text else ""
     folder = model_folder(arguments.model)
+    if (folder / "adapter_config.json").exists():  # such a folder often has no other config
+        raise InputError(
+            f"{folder / 'adapter_config.json'}: adapters are not supported;"
+            " merge it into its base model first"
+        )
     tokenizer = load_tokenizer(folder)
     stops = json.loads((folder / "config.json").read_bytes()).get("eos_token_id")
     ids = {
@@ -123,6 +145,8 @@ def main() -> None:
         run(arguments, options)
     except subprocess.CalledProcessError as error:
         raise SystemExit(error.returncode) from None
+    except InputError as error:
+        raise SystemExit(str(error)) from None
     except UnicodeDecodeError as error:
         raise SystemExit(f"{arguments.text} is not UTF-8 ({error}); save it as that.") from None
     except (OSError, ValueError) as error:

@@ -1,11 +1,10 @@
 #include "config.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <cmath>
-#include <fstream>
 #include <set>
+
+#include "folder.h"
 
 namespace lm {
 namespace {
@@ -172,9 +171,7 @@ void read_llama(const Json& json, Config& config) {
 }  // namespace
 
 Config Config::from_file(const std::filesystem::path& path) try {
-  std::ifstream file(path);
-  if (!file) throw std::runtime_error("it cannot be read");
-  const Json json = Json::parse(file);
+  const Json json = read_json(path);
   const auto type = get<std::string>(json, "model_type");
   refuse_if(type != "gpt2" && type != "llama",
             "`" + type + "`, a model type other than gpt2 and llama,");

@@ -1,33 +1,19 @@
 #include "finetune.h"
 
-#include <unistd.h>
-
 #include <cstdio>
 
 #include "checkpointer.h"
 #include "divergence.h"
+#include "folder.h"
 
 namespace lm {
-namespace {
-
-/// So that no training is lost to a folder that cannot take its result.
-void check_export_folder(const Settings& settings) {
-  namespace fs = std::filesystem;
-  const fs::path& folder = settings.exported;
-  fs::create_directories(folder);
-  std::error_code absent;
-  if (access(folder.c_str(), W_OK) != 0 || fs::equivalent(folder, settings.checkpoint, absent) ||
-      fs::equivalent(folder, settings.folder) || fs::exists(folder / "model.safetensors")) {
-    throw std::runtime_error("cannot export to " + folder.string() +
-                             "; give a writable folder that holds no other model or checkpoint");
-  }
-}
-
-}  // namespace
 
 std::vector<double> finetune(Model& model, const Tensor& text,
                              const sw::ProcessGroupManager& groups, const Settings& settings) {
-  if (!settings.exported.empty()) check_export_folder(settings);
+  // So that no training is lost to a folder that cannot take its result.
+  if (!settings.exported.empty()) {
+    check_export_folder(settings.exported, settings.folder, settings.checkpoint);
+  }
   const int64_t length = std::min(settings.window, text.numel() - 1);
   const Tensor windows = text.unfold(0, length + 1, length);
   const auto batch_of = [&](int64_t step) {

@@ -1,8 +1,6 @@
 // Where transformers' tensors go in the model, and back.
 
-#include <fstream>
-#include <nlohmann/json.hpp>
-
+#include "folder.h"
 #include "model.h"
 
 namespace lm {
@@ -60,18 +58,14 @@ sw::TensorNames names_for(const Config& config) {
   return names;
 }
 
-void write_text(const fs::path& path, const std::string& text) {
-  const fs::path draft = path.string() + ".draft";
-  if (!(std::ofstream(draft, std::ios::binary) << text << std::flush)) {
-    throw std::runtime_error("cannot write " + path.string());
-  }
-  fs::rename(draft, path);
-}
-
 }  // namespace
 
 Model load_model(const fs::path& folder, const sw::ProcessGroupManager& groups,
                  const Options& options) {
+  if (fs::exists(folder / "adapter_config.json")) {
+    throw std::runtime_error((folder / "adapter_config.json").string() +
+                             ": adapters are not supported; merge it into its base model first");
+  }
   const Config config = Config::from_file(folder / "config.json");
   const sw::SkipInit skip;
   Model model(config, groups, options);
@@ -84,15 +78,8 @@ void export_model(const fs::path& folder, const Model& model, const sw::ProcessG
                   const fs::path& source) {
   sw::save_safetensors(folder, model, groups, names_for(model->config));
   if (groups.world().rank() != 0) return;
-  auto config = nlohmann::json::parse(std::ifstream(source / "config.json"));
-  config["dtype"] = config["torch_dtype"] =
-      c10::getDtypeNames(model->tokens->weight.scalar_type()).first;
-  write_text(folder / "config.json", config.dump(2) + "\n");
-  for (const char* name : {"generation_config.json", "tokenizer.json", "tokenizer_config.json"}) {
-    std::ostringstream text;
-    if (text << std::ifstream(source / name, std::ios::binary).rdbuf())
-      write_text(folder / name, text.str());
-  }
+  const auto dtype = c10::getDtypeNames(model->tokens->weight.scalar_type()).first;
+  export_config_and_tokenizer(folder, source, std::string(dtype));
 }
 
 }  // namespace lm

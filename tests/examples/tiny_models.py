@@ -16,7 +16,7 @@ import transformers
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "scripts"))
 from compare_models import compare  # noqa: E402
-from language_model import run_tasks  # noqa: E402
+from language_model import COMPANION_FILES, run_tasks  # noqa: E402
 
 IDS = {"prompt": [5, 0, 100, 7, 31], "text": [(7 * i * i + 3 * i) % 101 for i in range(80)]}
 SEQUENCE = ["--sequence-parallel"]
@@ -325,6 +325,32 @@ class TinyModels(unittest.TestCase):
                     self.assert_refused(outcome, "training diverged")
                     self.assertEqual({path: path.read_bytes() for path in saved.iterdir()}, good)
                     self.assertEqual(list(exported.glob("*")), [])
+
+    def test_an_export_has_every_file_that_is_downloaded(self):
+        self.save_gpt2()
+        self.save_tokenizer()
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(self.folder)
+        tokenizer.chat_template = {"default": "{{ messages }}", "tools": "{{ tools }}"}
+        tokenizer.save_pretrained(self.folder)
+        for name in COMPANION_FILES:
+            if not any(self.folder.glob(name)):
+                (self.folder / name).write_text("{}", encoding="utf-8-sig")
+        exported = self.folder / "new" / "tuned"
+        command = ["finetune", "--steps=1", f"--export={exported}"]
+        self.assert_runs(self.program(*command))
+        self.assertEqual([name for name in COMPANION_FILES if not any(exported.glob(name))], [])
+        found = transformers.PreTrainedTokenizerFast.from_pretrained(exported)
+        self.assertEqual(found.chat_template, tokenizer.chat_template)
+
+        (self.folder / "chat_template.jinja").unlink()
+        self.assert_refused(self.program(*command), "would take its chat_template.jinja")
+        same = [f"--export={self.folder}/a/", f"--checkpoint={self.folder}/./a"]
+        self.assert_refused(self.program("finetune", *same), "cannot export")
+
+    def test_an_adapter_is_refused(self):
+        (self.folder / "adapter_config.json").write_text("{}")
+        self.assert_refused(self.program("score"), "adapter_config.json: adapters are not")
+        self.assertIn("adapter_config.json: adapters", self.script("generate", "--prompt=a").stderr)
 
 
 if __name__ == "__main__":
