@@ -45,6 +45,32 @@ class InputError(ValueError):
     """A file that cannot be used. The message names the file and the cause."""
 
 
+def read_text(path: Path) -> str:
+    """A UTF-8 file, without its byte-order mark, and with "\\n" for every line ending."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 ({error}); save it as that.") from None
+    if "\0" in text:  # UTF-16 without a byte-order mark often passes for UTF-8
+        raise InputError(f"{path} has NUL bytes, as UTF-16 does; save it as UTF-8.")
+    if not text:
+        raise InputError(f"{path} is empty.")
+    return text
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's keys that are not null, or none if there is no such file."""
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a JSON object.")
+    return {key: value for key, value in content.items() if value is not None}
+
+
 def model_folder(name: str) -> Path:
     """The folder of that name, or else the hub's model."""
     if Path(name).is_dir():
@@ -53,7 +79,12 @@ def model_folder(name: str) -> Path:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    path = folder / "tokenizer.json"
+    text = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises no narrower class
+        raise InputError(f"{path} is not a tokenizer: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
@@ -113,7 +144,7 @@ def run(arguments: argparse.Namespace, options: list[str]) -> None:
     if arguments.prompt and arguments.task != "generate":
         tasks.append("generate")
     check_options(tasks, arguments.layout, options)
-    text = arguments.text.read_text(encoding="utf-8-sig") if arguments.text else ""
+    text = read_text(arguments.text) if arguments.text else ""
     folder = model_folder(arguments.model)
     if (folder / "adapter_config.json").exists():  # such a folder often has no other config
         raise InputError(
@@ -121,7 +152,7 @@ def run(arguments: argparse.Namespace, options: list[str]) -> None:
             " merge it into its base model first"
         )
     tokenizer = load_tokenizer(folder)
-    stops = json.loads((folder / "config.json").read_bytes()).get("eos_token_id")
+    stops = read_json(folder / "config.json").get("eos_token_id")
     ids = {
         "prompt": tokenizer.encode(arguments.prompt or "").ids,
         "text": tokenizer.encode(text).ids,
@@ -147,8 +178,6 @@ def main() -> None:
         raise SystemExit(error.returncode) from None
     except InputError as error:
         raise SystemExit(str(error)) from None
-    except UnicodeDecodeError as error:
-        raise SystemExit(f"{arguments.text} is not UTF-8 ({error}); save it as that.") from None
     except (OSError, ValueError) as error:
         raise SystemExit(f"{type(error).__name__}: {error}") from None
 

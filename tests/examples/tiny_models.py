@@ -16,7 +16,7 @@ import transformers
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "scripts"))
 from compare_models import compare  # noqa: E402
-from language_model import COMPANION_FILES, run_tasks  # noqa: E402
+from language_model import COMPANION_FILES, InputError, read_json, read_text, run_tasks  # noqa: E402
 
 IDS = {"prompt": [5, 0, 100, 7, 31], "text": [(7 * i * i + 3 * i) % 101 for i in range(80)]}
 SEQUENCE = ["--sequence-parallel"]
@@ -351,6 +351,23 @@ class TinyModels(unittest.TestCase):
         (self.folder / "adapter_config.json").write_text("{}")
         self.assert_refused(self.program("score"), "adapter_config.json: adapters are not")
         self.assertIn("adapter_config.json: adapters", self.script("generate", "--prompt=a").stderr)
+
+    def test_files_as_people_save_them(self):
+        self.save_gpt2()
+        path = self.folder / "config.json"
+        clean = path.read_text()
+        path.write_text(clean, encoding="utf-8-sig", newline="\r\n")
+        self.assertEqual(read_text(path), clean)
+        self.assert_runs(self.program("score"))
+        for content, cause in [
+            (clean.encode("utf-16"), "UTF-8"),
+            (clean.encode("utf-16-le"), "UTF-16"),
+            (b"", "is empty"),
+            (b"[]", "not a JSON object"),
+        ]:
+            path.write_bytes(content)
+            self.assertRaisesRegex(InputError, f"config.json .*{cause}", read_json, path)
+            self.assert_refused(self.program("score"), cause)
 
 
 if __name__ == "__main__":
