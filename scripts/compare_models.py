@@ -125,7 +125,7 @@ def main() -> None:
     for name in parser.parse_args().models:
         print(f"{name}: largest differences from transformers", flush=True)
         folder = model_folder(name)
-        tokenizer = load_tokenizer(folder)
+        tokenizer = load_tokenizer(folder, [PROMPT, TEXT])
         ids = {"prompt": tokenizer.encode(PROMPT).ids, "text": tokenizer.encode(TEXT).ids}
         ways: list[list[str]] = [[], ["--sequence-parallel"]]
         passed &= compare(folder, ids, itertools.product([1, 2, 3, 4], [DEFAULT_LAYOUT], ways))

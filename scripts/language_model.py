@@ -9,6 +9,7 @@ import json
 import math
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,6 +40,43 @@ MODEL_FILES = [
     "model.safetensors.index.json",
     *COMPANION_FILES,
 ]
+
+# Keys of a generation config that choose or limit tokens where --top-k, --temperature and
+# --new-tokens do. The sampling keys count only with `do_sample`.
+SAMPLING_KEYS = ["do_sample", "temperature", "top_k", "top_p", "top_h", "min_p", "typical_p"]
+SAMPLING_KEYS += ["epsilon_cutoff", "eta_cutoff"]
+LENGTH_KEYS = ["max_length", "max_new_tokens"]
+# Keys that change what transformers generates and are not implemented, each with the value at
+# which it does nothing.
+UNSUPPORTED_GENERATION_KEYS: dict[str, object] = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "constraints": [],
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "force_bos_token_to_be_generated": False,
+    "force_words_ids": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "max_time": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beam_groups": 1,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "remove_invalid_values": False,
+    "repetition_penalty": 1,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "suppress_tokens": [],
+    "token_healing": False,
+    "watermarking_config": None,
+}
 
 
 class InputError(ValueError):
@@ -78,16 +116,94 @@ def model_folder(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=MODEL_FILES))
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
+def load_tokenizer(folder: Path, texts: Sequence[str] = ()) -> Tokenizer:
+    """The folder's tokenizer.json, if its config agrees with it on how to read `texts`."""
     path = folder / "tokenizer.json"
-    text = read_text(path)
+    content = read_text(path)
     try:
-        tokenizer = Tokenizer.from_str(text)
+        tokenizer = Tokenizer.from_str(content)
     except Exception as error:  # tokenizers raises no narrower class
         raise InputError(f"{path} is not a tokenizer: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    config = tokenizer_config(folder)
+    check_tokenizer(tokenizer, config, folder, texts)
+    tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
     return tokenizer
+
+
+def tokenizer_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:  # only then does transformers read the older files
+        config |= read_json(folder / "special_tokens_map.json")
+        config["added_tokens"] = list(read_json(folder / "added_tokens.json"))
+    return config
+
+
+def token_texts(value: object) -> list[str]:
+    """The tokens in a config's value: a string, an AddedToken's fields, or several of those."""
+    if isinstance(value, dict):
+        value = value["content"] if "content" in value else list(value.values())
+    if isinstance(value, list):
+        return [text for item in value for text in token_texts(item)]
+    return [value] if isinstance(value, str) and value else []
+
+
+def check_tokenizer(
+    tokenizer: Tokenizer, config: dict[str, Any], folder: Path, texts: Sequence[str]
+) -> None:
+    """Refuses a tokenizer config that asks for something other than tokenizer.json does."""
+    where = f"the tokenizer config in {folder}"
+    for key in ["auto_map", "fast_tokenizer_files"]:
+        if config.get(key):
+            raise InputError(f"{where}: `{key}` is not supported")
+    prefix = getattr(tokenizer.pre_tokenizer, "add_prefix_space", None)
+    if scheme := getattr(tokenizer.pre_tokenizer, "prepend_scheme", None):
+        prefix = scheme != "never"
+    if prefix is not None and config.get("add_prefix_space", prefix) != prefix:
+        raise InputError(f"{where}: `add_prefix_space` disagrees with tokenizer.json")
+    for key, value in config.items():
+        is_added = key in ["added_tokens", "added_tokens_decoder"]
+        for token in token_texts(value) if is_added or key.endswith(("_token", "_tokens")) else []:
+            # An added token has an id that the model may generate. A special token that is only
+            # named, as a padding token often is, matters only in a text that has it.
+            matters = is_added or any(token in text for text in texts)
+            if matters and tokenizer.token_to_id(token) is None:
+                raise InputError(f"{where}: `{key}` has {token!r}, which tokenizer.json lacks")
+
+
+def stop_ids(folder: Path, tokenizer: Tokenizer) -> list[int]:
+    """Every end token that the folder names. A chat model often names its own in only one file."""
+    end_tokens = token_texts(tokenizer_config(folder).get("eos_token"))
+    stops = {tokenizer.token_to_id(token) for token in end_tokens} - {None}
+    for path in [folder / "config.json", folder / "generation_config.json"]:
+        value = read_json(path).get("eos_token_id", [])
+        ids = value if isinstance(value, list) else [value]
+        if any(type(item) is not int for item in ids):
+            raise InputError(f"{path}: `eos_token_id` cannot be {json.dumps(value)}")
+        stops.update(ids)
+    return sorted(stops)
+
+
+def check_generation_config(folder: Path) -> None:
+    """Refuses the keys that are not implemented, and reports those that an option overrides."""
+    path = folder / "generation_config.json"
+    if not path.exists():
+        path = folder / "config.json"  # as in transformers
+    config = read_json(path)
+    for key, neutral in UNSUPPORTED_GENERATION_KEYS.items():
+        if config.get(key, neutral) != neutral:
+            raise InputError(
+                f"{path}: `{key}` is not supported;"
+                " give --ignore-generation-config to generate without it"
+            )
+    keys = SAMPLING_KEYS + LENGTH_KEYS if config.get("do_sample") else LENGTH_KEYS
+    if overridden := ", ".join(key for key in keys if key in config):
+        print(
+            f"note: {path.name}'s settings ({overridden}) are not used:"
+            " --top-k, --temperature and --new-tokens decide",
+            file=sys.stderr,
+        )
 
 
 def run_tasks(
@@ -125,6 +241,11 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--layout", type=Path, default=DEFAULT_LAYOUT)
     parser.add_argument("--prompt", help="what to go on from; after finetune too, if given")
     parser.add_argument("--text", type=Path, help="a UTF-8 file to score or to learn from")
+    parser.add_argument(
+        "--ignore-generation-config",
+        action="store_true",
+        help="take only the end tokens from the model's generation config",
+    )
     arguments, options = parser.parse_known_args()
     if arguments.task == "generate" and not arguments.prompt:
         parser.error("generate needs --prompt")
@@ -134,6 +255,8 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         parser.error("--text has no effect on generate, which continues --prompt; leave it out")
     if arguments.prompt == "":
         parser.error("--prompt is empty")
+    if arguments.ignore_generation_config and not arguments.prompt:
+        parser.error("--ignore-generation-config has no effect without --prompt; leave it out")
     if "--check-only" in options:
         parser.error("--check-only is for the C++ program alone")
     return arguments, options
@@ -151,12 +274,13 @@ def run(arguments: argparse.Namespace, options: list[str]) -> None:
             f"{folder / 'adapter_config.json'}: adapters are not supported;"
             " merge it into its base model first"
         )
-    tokenizer = load_tokenizer(folder)
-    stops = read_json(folder / "config.json").get("eos_token_id")
+    tokenizer = load_tokenizer(folder, [text, arguments.prompt or ""])
+    if arguments.prompt and not arguments.ignore_generation_config:
+        check_generation_config(folder)
     ids = {
         "prompt": tokenizer.encode(arguments.prompt or "").ids,
         "text": tokenizer.encode(text).ids,
-        "stops": [stops] if isinstance(stops, int) else stops or [],
+        "stops": stop_ids(folder, tokenizer) if arguments.prompt else [],
     }
     results = run_tasks(folder, tasks, ids, arguments.ranks, arguments.layout, options)
     for task, result in zip(tasks, results, strict=True):

@@ -15,8 +15,9 @@ import transformers
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "scripts"))
+import language_model  # noqa: E402
 from compare_models import compare  # noqa: E402
-from language_model import COMPANION_FILES, InputError, read_json, read_text, run_tasks  # noqa: E402
+from language_model import COMPANION_FILES, InputError, run_tasks  # noqa: E402
 
 IDS = {"prompt": [5, 0, 100, 7, 31], "text": [(7 * i * i + 3 * i) % 101 for i in range(80)]}
 SEQUENCE = ["--sequence-parallel"]
@@ -66,6 +67,9 @@ class TinyModels(unittest.TestCase):
                 eos_token_id=None,
             )
         )
+
+    def write_json(self, name, **content):
+        (self.folder / name).write_text(json.dumps(content))
 
     def copy_with(self, **changes):
         """A new model folder with the same files, and those changes to config.json."""
@@ -357,7 +361,7 @@ class TinyModels(unittest.TestCase):
         path = self.folder / "config.json"
         clean = path.read_text()
         path.write_text(clean, encoding="utf-8-sig", newline="\r\n")
-        self.assertEqual(read_text(path), clean)
+        self.assertEqual(language_model.read_text(path), clean)
         self.assert_runs(self.program("score"))
         for content, cause in [
             (clean.encode("utf-16"), "UTF-8"),
@@ -366,8 +370,82 @@ class TinyModels(unittest.TestCase):
             (b"[]", "not a JSON object"),
         ]:
             path.write_bytes(content)
-            self.assertRaisesRegex(InputError, f"config.json .*{cause}", read_json, path)
+            self.assertRaisesRegex(
+                InputError, f"config.json .*{cause}", language_model.read_json, path
+            )
             self.assert_refused(self.program("score"), cause)
+
+    def test_the_generation_config_is_obeyed_reported_or_refused(self):
+        self.save(transformers.LlamaConfig(**LLAMA, eos_token_id=None))
+        self.save_tokenizer()
+
+        def expected():
+            model = transformers.AutoModelForCausalLM.from_pretrained(self.folder)
+            ids = model.generate(torch.tensor([[5, 7]]), max_new_tokens=32, do_sample=False)
+            return ids[0].tolist()
+
+        endless = expected()
+        stops = [min(set(range(101)) - set(endless)), endless[6]]
+        self.write_json("generation_config.json", eos_token_id=stops, do_sample=True, top_p=0.9)
+        words = [f"w{i}" for i in expected()]
+        self.assertLessEqual(len(words), 7)
+        done = self.script("generate", "--prompt=w5 w7")
+        self.assertEqual(done.stdout.split(), words)
+        self.assertIn("settings (do_sample, top_p) are not used", done.stderr)
+
+        self.write_json("generation_config.json", eos_token_id=stops, repetition_penalty=1.2)
+        done = self.script("generate", "--prompt=w5 w7")
+        self.assert_refused((done.returncode, done.stderr), "`repetition_penalty` is not supported")
+        done = self.script("generate", "--prompt=w5 w7", "--ignore-generation-config")
+        self.assertEqual(done.stdout.split(), words)
+
+        (self.folder / "generation_config.json").unlink()
+        self.edit_config(num_beams=4)
+        with self.assertRaisesRegex(InputError, "config.json: `num_beams`"):
+            language_model.check_generation_config(self.folder)
+
+    def test_every_key_of_transformers_generation_config_is_accounted_for(self):
+        """So that a key which a later transformers adds is not ignored."""
+        without_effect = """
+            transformers_version use_cache cache_implementation cache_config compile_config
+            disable_compile continuous_batching_config low_memory prefill_chunk_size
+            output_attentions output_hidden_states output_scores output_logits renormalize_logits
+            return_dict_in_generate bos_token_id pad_token_id decoder_start_token_id
+            early_stopping length_penalty diversity_penalty
+            is_assistant num_assistant_tokens num_assistant_tokens_schedule assistant_early_exit
+            assistant_confidence_threshold assistant_lookbehind target_lookbehind
+            prompt_lookup_num_tokens max_matching_ngram_size"""
+        known = {"eos_token_id", *without_effect.split(), *language_model.LENGTH_KEYS}
+        known |= {*language_model.SAMPLING_KEYS, *language_model.UNSUPPORTED_GENERATION_KEYS}
+        keys = vars(transformers.GenerationConfig()).keys() - known
+        self.assertEqual([key for key in keys if not key.startswith("_")], [])
+
+    def test_the_tokenizer_config_is_obeyed_or_refused(self):
+        tokenizer = tokenizers.ByteLevelBPETokenizer()
+        tokenizer.train_from_iterator(["a"], special_tokens=["<end>"], show_progress=False)
+        tokenizer.save(str(self.folder / "tokenizer.json"))
+        for config in [{}, {"split_special_tokens": True}, {"add_bos_token": True}]:
+            self.write_json("tokenizer_config.json", bos_token="<end>", **config)
+            expected = transformers.PreTrainedTokenizerFast.from_pretrained(self.folder)
+            found = language_model.load_tokenizer(self.folder)
+            self.assertEqual(found.encode("a<end>").ids, expected.encode("a<end>"))
+
+        self.write_json("config.json", eos_token_id=9)
+        self.write_json("generation_config.json", eos_token_id=[2, 7])
+        self.write_json("special_tokens_map.json", eos_token={"content": "<end>"})
+        self.assertEqual(language_model.stop_ids(self.folder, found), [0, 2, 7, 9])
+
+        for key, value in [
+            ("add_prefix_space", True),
+            ("added_tokens_decoder", {"300": {"content": "<new>"}}),
+            ("additional_special_tokens", ["<new>"]),
+            ("auto_map", {"AutoTokenizer": ["custom.Tokenizer", None]}),
+        ]:
+            self.write_json("tokenizer_config.json", **{key: value})
+            with self.assertRaisesRegex(InputError, key):
+                language_model.load_tokenizer(self.folder, ["a<new>"])
+        self.write_json("tokenizer_config.json", pad_token="<new>")
+        language_model.load_tokenizer(self.folder, ["a"])
 
 
 if __name__ == "__main__":
