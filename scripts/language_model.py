@@ -262,6 +262,12 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     return arguments, options
 
 
+def perplexity(loss: float) -> str:
+    if loss > math.log(sys.float_info.max):
+        return "above 1e308"
+    return format(math.exp(loss), ".2f" if loss < 35 else ".2e")  # e^35 has 16 digits
+
+
 def run(arguments: argparse.Namespace, options: list[str]) -> None:
     tasks = [arguments.task]
     if arguments.prompt and arguments.task != "generate":
@@ -289,9 +295,7 @@ def run(arguments: argparse.Namespace, options: list[str]) -> None:
         elif task == "verify":
             print(result, end="")
         elif task == "score":
-            print(
-                f"{len(ids['text'])} tokens, loss {result:.4f}, perplexity {math.exp(result):.2f}"
-            )
+            print(f"{len(ids['text'])} tokens, loss {result:.4f}, perplexity {perplexity(result)}")
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <cmath>
 #include <cstdio>
 #include <fstream>
 
@@ -55,6 +56,8 @@ class Runner {
       sum += model_->loss(batch).item<double>() * static_cast<double>(batch.slice(1, 1).numel());
     }
     if (!settings_.logits.empty()) write_logits(ids.slice(0, 0, settings_.window));
+    // JSON has no way to write such a result.
+    if (!std::isfinite(sum)) throw std::runtime_error(c10::str("the loss is not finite: ", sum));
     return sum / static_cast<double>(ids.numel() - 1);
   }
 

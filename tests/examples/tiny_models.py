@@ -447,6 +447,26 @@ class TinyModels(unittest.TestCase):
         self.write_json("tokenizer_config.json", pad_token="<new>")
         language_model.load_tokenizer(self.folder, ["a"])
 
+    def test_score_prints_a_huge_loss_and_names_a_nan(self):
+        self.save(transformers.LlamaConfig(**LLAMA))
+        self.save_tokenizer()
+        text = self.folder / "text.txt"
+        text.write_text("w1 w2 w3 w4")
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.folder)
+        model.lm_head.weight.data *= 1000
+        model.save_pretrained(self.folder)
+        ids = torch.tensor([[1, 2, 3, 4]])
+        expected = model(ids, labels=ids).loss.item()
+        self.assertGreater(expected, 710)
+        printed = self.script("score", "--text", text).stdout
+        self.assertIn("perplexity above 1e308", printed)
+        self.assertAlmostEqual(float(printed.split()[3].rstrip(",")) / expected, 1, delta=1e-5)
+
+        model.lm_head.weight.data[1, 1] = torch.nan
+        model.save_pretrained(self.folder)
+        self.assert_refused(self.program("score"), "the loss is not finite")
+        self.assert_refused(self.program("finetune"), "not finite, even before training")
+
 
 if __name__ == "__main__":
     unittest.main()
