@@ -19,6 +19,7 @@ target_sources(shardwise_core PRIVATE
   transport/liveness/blocking_worker.cpp
   transport/liveness/call_log.cpp
   transport/liveness/failure_detector.cpp
+  transport/liveness/fork_safety.cpp
   transport/liveness/host_registry.cpp
   transport/liveness/segment.cpp
   transport/network.cpp

@@ -46,7 +46,7 @@ add_library(support_ranks OBJECT support/ranks.cpp)
 use_tensors(support_ranks)
 
 add_executable(scenarios scenarios/checkpoints.cpp scenarios/failing.cpp scenarios/healthy.cpp
-  scenarios/main.cpp scenarios/stress.cpp scenarios/training.cpp)
+  scenarios/main.cpp scenarios/processes.cpp scenarios/stress.cpp scenarios/training.cpp)
 use_tensors(scenarios)
 
 # add_to_check(FOLDER TARGET...): checking FOLDER, or a folder above it, builds these targets.

@@ -43,8 +43,13 @@ std::string Communicator::error_prefix(std::string_view operation,
 Communicator::InUseGuard::InUseGuard(Communicator& communicator, std::string_view operation)
     : communicator_(communicator) {
   // A group of one has no order to keep, so any number of threads may use it.
-  if (communicator.members().size() > 1 &&
-      communicator.in_use_.exchange(true, std::memory_order_acquire)) {
+  if (communicator.members().size() == 1) return;
+  if (communicator.owner_.is_inherited()) {
+    throw Error(communicator.error_prefix(operation, CallScope::current()) +
+                ": this process is a forked child of the rank; only the process that made the "
+                "ProcessGroupManager may use its groups");
+  }
+  if (communicator.in_use_.exchange(true, std::memory_order_acquire)) {
     throw Error(communicator.error_prefix(operation, CallScope::current()) +
                 ": another thread is in a call on this group, so the ranks cannot agree on the "
                 "order; use the group from one thread at a time, or give each its own manager");

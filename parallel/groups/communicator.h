@@ -107,7 +107,8 @@ class Communicator {
  private:
   friend struct CallContext;
 
-  /// Marks the communicator as in use, and throws if another thread is already using it.
+  /// Marks the communicator as in use, and throws if another thread is already using it, or if the
+  /// caller is a forked child.
   class InUseGuard {
    public:
     InUseGuard(Communicator& communicator, std::string_view operation);
@@ -162,6 +163,7 @@ class Communicator {
   [[noreturn]] void rethrow_as_public_error(CallContext& call);
   std::string explain_mismatch(const CallSignature& signature);
 
+  OwningProcess owner_;
   Options options_;
   FailureDetector* detector_;
   std::unique_ptr<Transport> staged_;

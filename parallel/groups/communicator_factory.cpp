@@ -69,7 +69,7 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect(
                                        members.rank, members.size(), layout_.reduce_in_float32);
   }
   options.overlap = layout_.overlap && (options.nccl || options.host->name() != "shm");
-  return std::make_shared<Communicator>(std::move(options));
+  return make_process_owned<Communicator>(std::move(options));
 }
 
 }  // namespace shardwise::detail

@@ -137,7 +137,7 @@ struct ProcessGroupManager::State {
 };
 
 ProcessGroupManager::ProcessGroupManager(const Layout& layout)
-    : state_(std::make_shared<State>(layout)) {
+    : state_(detail::make_process_owned<State>(layout)) {
   const auto found = detail::detect_launch([](const char* name) { return std::getenv(name); });
   const detail::Launch launch = found.value_or(detail::Launch{});
   c10::intrusive_ptr<c10d::Store> store;
@@ -155,7 +155,7 @@ ProcessGroupManager::ProcessGroupManager(const Layout& layout)
 ProcessGroupManager::ProcessGroupManager(const Layout& layout,
                                          const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                          int size)
-    : state_(std::make_shared<State>(layout)) {
+    : state_(detail::make_process_owned<State>(layout)) {
   if (rank < 0 || rank >= size || size > detail::kMaxRanks || (!store && size > 1)) {
     throw ConfigError(concat("ProcessGroupManager: got rank ", rank, " of ", size,
                              store ? "" : " and no store",

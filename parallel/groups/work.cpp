@@ -70,6 +70,8 @@ bool Work::ends_within(std::chrono::milliseconds limit) {
 const Work::Tensors& Work::wait() {
   waited_ = true;
   if (!is_ready()) {
+    if (owner_.is_inherited())
+      throw Error("wait: a forked child cannot wait for a call that its rank started");
     std::unique_lock lock(mutex_);
     finished_.wait(lock, [&] { return is_ready(); });
   }

@@ -13,6 +13,8 @@
 #include <optional>
 #include <vector>
 
+#include "transport/liveness/fork_safety.h"
+
 namespace shardwise::detail {
 
 /// The outcome of one background call, shared by its `Pending` and whoever runs it.
@@ -36,6 +38,7 @@ class Work {
   bool is_ready() const { return ready_.load(std::memory_order_acquire); }
 
  private:
+  OwningProcess owner_;
   std::optional<c10::Stream> stream_;
   std::shared_ptr<const std::atomic<bool>> aborted_;
   std::optional<c10::Event> done_;

@@ -9,6 +9,7 @@
 #include "launch/store_server.h"
 #include "shardwise/errors.h"
 #include "transport/liveness/blocking_worker.h"
+#include "transport/liveness/fork_safety.h"
 #include "transport/store_barrier.h"
 #include "util/text.h"
 
@@ -25,13 +26,19 @@ std::string lease_key(int rank) { return concat("released/", rank); }
 class StoreServers {
  public:
   static StoreServers& instance() {
-    static StoreServers servers;
-    return servers;
+    static std::mutex mutex;
+    static std::shared_ptr<StoreServers> servers;
+    const std::lock_guard lock(mutex);
+    if (!servers || servers->owner_.is_inherited()) servers = make_process_owned<StoreServers>();
+    return *servers;
   }
 
   void serve(const std::string& address, uint16_t port) {
     const std::lock_guard lock(mutex_);
-    if (!servers_.contains(port)) servers_[port] = serve_store(address, listen_on(address, port));
+    if (servers_.contains(port)) return;
+    servers_[port] = serve_store(address, listen_on(address, port));
+    closed_in_children_.push_back(
+        close_in_children([port](int descriptor) { return is_socket_on_port(descriptor, port); }));
   }
 
   void keep_alive_for(const Job& job, int world_size) {
@@ -65,8 +72,10 @@ class StoreServers {
     std::shared_ptr<const std::atomic<bool>> failed;
   };
 
+  OwningProcess owner_;
   std::mutex mutex_;
   std::map<uint16_t, std::shared_ptr<void>> servers_;
+  std::vector<std::shared_ptr<void>> closed_in_children_;
   std::vector<Clients> clients_;
 };
 

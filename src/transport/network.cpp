@@ -81,6 +81,22 @@ int open_listener(const std::string& host, uint16_t port) {
   return -1;
 }
 
+/// 0 unless `descriptor` is a bound network socket.
+uint16_t local_port(int descriptor) {
+  sockaddr_in6 bound{};  // the port lies at the same place in an IPv4 address
+  socklen_t length = sizeof(bound);
+  getsockname(descriptor, reinterpret_cast<sockaddr*>(&bound), &length);
+  return bound.sin6_family == AF_INET || bound.sin6_family == AF_INET6 ? ntohs(bound.sin6_port) : 0;
+}
+
+template <typename Value>
+Value socket_option(int descriptor, int name) {
+  Value value{};
+  socklen_t length = sizeof(value);
+  getsockopt(descriptor, SOL_SOCKET, name, &value, &length);
+  return value;
+}
+
 }  // namespace
 
 bool is_loopback(const std::string& host) {
@@ -100,6 +116,14 @@ std::string own_address(const std::string& master) {
   return first_external_address();
 }
 
+bool is_socket_on_port(int descriptor, uint16_t port) {
+  return local_port(descriptor) == port && socket_option<int>(descriptor, SO_TYPE) == SOCK_STREAM;
+}
+
+bool is_socket_with_timeout(int descriptor, std::chrono::seconds timeout) {
+  return socket_option<timeval>(descriptor, SO_RCVTIMEO).tv_sec == timeout.count();
+}
+
 Listener listen_on(const std::string& host, uint16_t port) {
   const bool all_interfaces = !is_loopback(host);
   int descriptor = open_listener(all_interfaces        ? "::"
@@ -113,10 +137,7 @@ Listener listen_on(const std::string& host, uint16_t port) {
     throw ConfigError(concat("cannot listen on port ", port, ": ", std::strerror(errno),
                              "; give another as ", kPortSettings));
   }
-  sockaddr_in6 bound{};  // the port lies at the same place in an IPv4 address
-  socklen_t length = sizeof(bound);
-  getsockname(descriptor, reinterpret_cast<sockaddr*>(&bound), &length);
-  return {descriptor, ntohs(bound.sin6_port)};
+  return {descriptor, local_port(descriptor)};
 }
 
 }  // namespace shardwise::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 
@@ -17,6 +18,11 @@ bool is_loopback(const std::string& host);
 
 /// The address at which this host can be reached by ranks that reach `master`.
 std::string own_address(const std::string& master);
+
+/// Whether `descriptor` is a TCP socket that listens on `port`, or was accepted from one that does.
+bool is_socket_on_port(int descriptor, uint16_t port);
+/// Whether `descriptor` is a socket whose receive timeout, in whole seconds, is `timeout`.
+bool is_socket_with_timeout(int descriptor, std::chrono::seconds timeout);
 
 struct Listener {
   int descriptor;

@@ -10,12 +10,17 @@
 #include "transport/c10d/gloo_backend.h"
 #include "transport/call_report.h"
 #include "transport/liveness/blocking_worker.h"
+#include "transport/liveness/fork_safety.h"
 #include "transport/network.h"
 #include "transport/store_barrier.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
 namespace {
+
+/// Gloo's own timeout is about ten years, so that only our deadlines end a wait. Gloo sets it on
+/// each of its sockets, and has no other way to list them.
+constexpr std::chrono::seconds kGlooTimeout{314'159'265};
 
 /// When a waiting rank writes its recent calls to the store, for use in a timeout's message.
 Deadline report_delay(const FailureDetector& detector) {
@@ -27,6 +32,7 @@ struct GlooState {
   c10::intrusive_ptr<c10d::Store> job_store;
   c10::intrusive_ptr<c10d::Store> store;  // the group's own keys, on the same connection
   c10::intrusive_ptr<c10d::Backend> backend;
+  std::shared_ptr<void> closed_in_children;
   std::atomic<int> awaited = -1;  // the member that `fingerprints_match` is waiting for
 };
 
@@ -126,14 +132,16 @@ class GlooConnection final : public C10dConnection {
           state->job_store = store->clone();
           state->store = wait_for_members(state->job_store, members, *detector, *calls, local);
         });
-    // Our own deadline comes first, so that it can name the absent ranks.
-    const auto limit = Deadline(detector_.timeout_seconds() + 4 * kStoreGraceSeconds).left();
+
     members_arrived_ = true;
     run_blocking(members_.ranks, kStoreGraceSeconds,
-                 [state = state_, rank = members_.rank, size = members_.size(), limit,
+                 [state = state_, rank = members_.rank, size = members_.size(),
                   master = local ? "127.0.0.1" : job.master_address] {
                    state->backend =
-                       connect_gloo(state->store, rank, size, own_address(master), limit);
+                       connect_gloo(state->store, rank, size, own_address(master), kGlooTimeout);
+                   state->closed_in_children = close_in_children([](int descriptor) {
+                     return is_socket_with_timeout(descriptor, kGlooTimeout);
+                   });
                  });
   }
 

@@ -11,6 +11,7 @@ std::string threw_exception(int rank) {
 std::string failed_first(const std::string& cause) { return "the job failed first at: " + cause; }
 
 void FailureDetector::fail(const std::string& cause) {
+  if (owner_.is_inherited()) return;
   const std::lock_guard lock(mutex_);
   if (failed()) return;
   cause_ = cause;

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "transport/liveness/deadline.h"
+#include "transport/liveness/fork_safety.h"
 #include "transport/liveness/host_registry.h"
 #include "transport/liveness/peer_failure.h"
 
@@ -30,6 +31,7 @@ class FailureDetector {
   double timeout_seconds() const { return timeout_seconds_; }
 
   /// Marks the job as failed, which makes every wait on this host throw. The first cause is kept.
+  /// In a forked child it does nothing.
   void fail(const std::string& cause);
   /// `on_failure` is called on the first failure, to tell other hosts. Set it before other threads
   /// use this object.
@@ -50,6 +52,7 @@ class FailureDetector {
   Timeout timeout(std::span<const int> absent) const;
 
  private:
+  OwningProcess owner_;
   double timeout_seconds_;
   std::shared_ptr<HostRegistry> registry_;
   std::function<void(const std::string&)> on_failure_;

@@ -11,6 +11,8 @@
 #include <random>
 #include <thread>
 
+#include "transport/liveness/fork_safety.h"
+
 namespace shardwise::detail {
 namespace {
 
@@ -65,7 +67,9 @@ std::unique_ptr<Segment> Segment::attach(const std::string& name, int rank) {
     const int descriptor = open(path.c_str(), kOpenFlags | O_CREAT, S_IRUSR | S_IWUSR);
     if (descriptor < 0) return nullptr;
     if (try_lock(descriptor, rank, 1) && is_ours_and_named(descriptor)) {
-      return std::unique_ptr<Segment>(new Segment(descriptor, path));
+      const int for_mapping = open(path.c_str(), kOpenFlags);
+      if (for_mapping >= 0)
+        return std::unique_ptr<Segment>(new Segment(for_mapping, descriptor, path));
     }
     close(descriptor);
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
@@ -85,12 +89,20 @@ void Segment::remove_abandoned() {
   }
 }
 
+Segment::Segment(int descriptor, int lock_descriptor, std::string path)
+    : descriptor_(descriptor),
+      lock_descriptor_(lock_descriptor),
+      closed_in_children_(close_in_children([=](int open) { return open == lock_descriptor; })),
+      path_(std::move(path)) {}
+
 Segment::~Segment() {
   // Only the last rank to close may unlink the file, since others may still need to open it.
   auto unlock = write_lock(0, 0);
   unlock.l_type = F_UNLCK;
-  fcntl(descriptor_, F_OFD_SETLK, &unlock);
-  if (!path_.empty() && try_lock(descriptor_, 0, 0)) remove_name();
+  fcntl(lock_descriptor_, F_OFD_SETLK, &unlock);
+  if (!path_.empty() && try_lock(lock_descriptor_, 0, 0)) remove_name();
+  closed_in_children_.reset();
+  close(lock_descriptor_);
   close(descriptor_);
 }
 
@@ -101,7 +113,7 @@ void Segment::remove_name() {
 
 bool Segment::is_locked_by(int rank) const {
   auto lock = write_lock(rank, 1);
-  return fcntl(descriptor_, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+  return fcntl(lock_descriptor_, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
 std::optional<size_t> Segment::free_bytes() const {

@@ -42,9 +42,13 @@ class Segment {
   Mapping map(size_t offset, size_t bytes) const;
 
  private:
-  Segment(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {}
+  Segment(int descriptor, int lock_descriptor, std::string path);
 
   int descriptor_;
+  /// The file is opened a second time for the lock. A mapping keeps its open file and that file's
+  /// locks alive, and a forked child inherits mappings.
+  int lock_descriptor_;
+  std::shared_ptr<void> closed_in_children_;
   std::string path_;
 };
 
