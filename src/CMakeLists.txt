@@ -18,6 +18,7 @@ target_sources(shardwise_core PRIVATE
   safetensors/save_folder.cpp
   transport/liveness/blocking_worker.cpp
   transport/liveness/call_log.cpp
+  transport/liveness/deadline.cpp
   transport/liveness/failure_detector.cpp
   transport/liveness/fork_safety.cpp
   transport/liveness/host_registry.cpp

@@ -58,4 +58,21 @@ SCENARIO(child_ends) {
   say_sum(groups.data());
 }
 
+// WHEN FOLDER: rank 1 is late for the "start", for a group's "first" call or for a "later" one,
+// until the file FOLDER/go exists.
+SCENARIO(late_rank) {
+  const auto pass = [&](const std::string& point) {
+    if (arguments.at(0) != point) return;
+    say("at ", point);
+    if (std::getenv("RANK") != std::string("1")) return;
+    while (!std::filesystem::exists(arguments.at(1) + "/go")) usleep(10'000);
+  };
+  pass("start");
+  const sw::ProcessGroupManager groups(layout);
+  pass("first");
+  say_sum(groups.world());
+  pass("later");
+  say_sum(groups.world());
+}
+
 }  // namespace

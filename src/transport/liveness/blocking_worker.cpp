@@ -54,12 +54,14 @@ BlockingWorker::~BlockingWorker() {
 }
 
 void BlockingWorker::run(std::function<void()> task, const std::function<void()>& poll) {
+  const PollingScope polling;
   std::unique_lock lock(state_->mutex);
   state_->task = std::move(task);
   state_->busy = true;
   state_->changed.notify_all();
   while (!state_->changed.wait_for(lock, kPollInterval, [&] { return !state_->busy; })) {
     lock.unlock();
+    running_time();  // as `polling` requires, even if `poll` checks no deadline
     poll();
     lock.lock();
   }

@@ -76,6 +76,7 @@ class Watchdog {
 
  private:
   const FailureDetector& detector_;
+  PollingScope polling_;
   Deadline deadline_;
   bool saw_failure_ = false;
 };

@@ -45,4 +45,29 @@ TEST_P(Processes, NothingThatAChildDoesSpeaksForItsRank) {
   }
 }
 
+TEST_P(Processes, AJobThatIsSuspendedPastItsTimeoutGoesOn) {
+  const Scratch folder;
+  std::list<BareJob> jobs;
+  const auto signal = [](BareJob& job, int number) {
+    for (const int rank : {0, 1}) job[rank].signal(number);
+  };
+  for (const std::string when : {"start", "first", "later"}) {
+    BareJob& job = jobs.emplace_back(2, scenario("late_rank", layout("5"), {when, folder.path()}));
+    for (const int rank : {0, 1}) job[rank].await_output("at " + when);
+    usleep(300'000);  // rank 0 starts to wait
+    signal(job, SIGSTOP);
+  }
+  sleep(9);  // past the timeout, and the time that a store has to answer after it
+  for (BareJob& job : jobs) signal(job, SIGCONT);
+  usleep(300'000);
+  folder.write("go", "");
+  for (BareJob& job : jobs) {
+    for (const int rank : {0, 1}) {
+      const Outcome outcome = job[rank].finish(60);
+      EXPECT_EQ(outcome.code, 0) << outcome.output;
+      EXPECT_THAT(numbers_after(outcome.output, "sum "), testing::ElementsAre(2, 2));
+    }
+  }
+}
+
 }  // namespace
