@@ -19,8 +19,33 @@ namespace {
 /// How long a process that serves the store waits at exit for the other ranks to release it.
 constexpr double kLingerSeconds = 30;
 constexpr double kLingerAfterFailureSeconds = 1;
+/// How long a rank waits for the store before it says so.
+constexpr double kQuietSeconds = 20;
 
 std::string lease_key(int rank) { return concat("released/", rank); }
+
+std::string name_server(const Launch& launch) {
+  return concat(launch.launcher_serves_store ? "the launcher" : "rank 0", " at ",
+                launch.master_address, ":", launch.master_port);
+}
+
+/// Waits until the store's port is open. c10d's client would wait too, but prints a stack trace for
+/// each attempt.
+void await_server(const Launch& launch, double timeout_seconds) {
+  const Deadline deadline(timeout_seconds);
+  std::optional warn_at = Deadline(std::min(kQuietSeconds, timeout_seconds / 2));
+  std::chrono::milliseconds pause(5);
+  while (const auto problem = try_connecting(launch.master_address, launch.master_port)) {
+    if (deadline.passed()) throw PeerFailure(concat(*problem, ", for ", timeout_seconds, " s"));
+    if (warn_at && warn_at->passed()) {
+      TORCH_WARN("rank ", launch.rank, " is still waiting for ", name_server(launch), " (",
+                 *problem, ")");
+      warn_at.reset();
+    }
+    std::this_thread::sleep_for(std::min(pause, deadline.left()));
+    pause = std::min(pause * 3 / 2, 10 * kPollInterval);
+  }
+}
 
 /// The stores that this process serves, and the jobs that rely on them.
 class StoreServers {
@@ -90,19 +115,19 @@ c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch, double timeout_
   options.waitWorkers = false;
   options.timeout = Deadline(std::min(timeout_seconds + kStoreGraceSeconds, 1e6)).left();
   const auto store = std::make_shared<c10::intrusive_ptr<c10d::Store>>();
-  const Deadline deadline(timeout_seconds);
+  const Deadline deadline(timeout_seconds + 1);  // `await_server` knows the cause, so it goes first
   try {
     BlockingWorker().run(
-        [store, options, host = launch.master_address] {
-          *store = c10::make_intrusive<c10d::TCPStore>(host, options);
+        [store, options, launch, timeout_seconds] {
+          await_server(launch, timeout_seconds);
+          *store = c10::make_intrusive<c10d::TCPStore>(launch.master_address, options);
         },
         [&] {
           if (deadline.passed()) throw PeerFailure(concat("no answer in ", timeout_seconds, " s"));
         });
   } catch (const std::exception& error) {
-    throw PeerError(concat("start-up (rank ", launch.rank, "): cannot reach ",
-                           launch.launcher_serves_store ? "the launcher" : "rank 0", " at ",
-                           launch.master_address, ":", launch.master_port, " (", first_line(error),
+    throw PeerError(concat("start-up (rank ", launch.rank, "): cannot reach ", name_server(launch),
+                           " (", first_line(error),
                            "); check that it runs, and MASTER_ADDR and MASTER_PORT"));
   }
   return c10::make_intrusive<c10d::PrefixStore>(launch.job_id, *store);

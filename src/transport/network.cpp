@@ -116,6 +116,22 @@ std::string own_address(const std::string& master) {
   return first_external_address();
 }
 
+std::optional<std::string> try_connecting(const std::string& host, uint16_t port) {
+  const Addresses found = resolve(host, port, SOCK_STREAM);
+  std::string problem = "no host has that name";
+  for (const addrinfo* to = found.get(); to != nullptr; to = to->ai_next) {
+    const int probe = socket(to->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    const timeval limit{.tv_sec = 5, .tv_usec = 0};  // for a firewall that drops the packets
+    setsockopt(probe, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof(limit));
+    const bool connected = probe >= 0 && connect(probe, to->ai_addr, to->ai_addrlen) == 0;
+    const int error = errno;
+    close(probe);
+    if (connected) return std::nullopt;
+    problem = std::strerror(error == EINPROGRESS ? ETIMEDOUT : error);
+  }
+  return problem;
+}
+
 bool is_socket_on_port(int descriptor, uint16_t port) {
   return local_port(descriptor) == port && socket_option<int>(descriptor, SO_TYPE) == SOCK_STREAM;
 }

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace shardwise::detail {
@@ -18,6 +19,9 @@ bool is_loopback(const std::string& host);
 
 /// The address at which this host can be reached by ranks that reach `master`.
 std::string own_address(const std::string& master);
+
+/// Opens a TCP connection and closes it again. Returns why that failed, or nothing if it worked.
+std::optional<std::string> try_connecting(const std::string& host, uint16_t port);
 
 /// Whether `descriptor` is a TCP socket that listens on `port`, or was accepted from one that does.
 bool is_socket_on_port(int descriptor, uint16_t port);

@@ -127,4 +127,13 @@ TEST(Launchers, OneHostListensOnLoopbackOnly) {
   }
 }
 
+TEST(Launchers, AnUnreachableMasterCostsOneLineAndTheError) {
+  const Outcome outcome =
+      run(scenario("sums", "{timeout_seconds: 2}", {"1"}), plain_rank(1, 2, free_port()));
+  EXPECT_EQ(outcome.code, 1);
+  EXPECT_THAT(outcome.output, Mentions("rank 1 is still waiting for rank 0 at 127.0.0.1:",
+                                       "PeerError", "cannot reach rank 0", "Connection refused"));
+  EXPECT_EQ(std::ranges::count(outcome.output, '\n'), 2) << outcome.output;
+}
+
 }  // namespace
