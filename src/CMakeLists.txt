@@ -31,6 +31,7 @@ target_sources(shardwise_core PRIVATE
 
 target_sources(shardwise PRIVATE
   launch/device.cpp
+  launch/libtorch_version.cpp
   launch/rendezvous.cpp
   launch/store.cpp
   launch/store_server.cpp

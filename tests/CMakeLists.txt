@@ -20,6 +20,10 @@ add_tensor_tests(transport/c10d c10d_transport_test.cpp)
 add_tensor_tests(launch device_test.cpp rendezvous_test.cpp)
 add_plain_tests(launch environment_test.cpp launchers_test.cpp namespaces_test.cpp SHARDS 2)
 add_suite(launch namespaces "SmallSharedMemory.*:TwoHosts.*" SHARDS 2 LABEL root)
+add_library(other_libtorch MODULE launch/other_libtorch.cpp)
+add_dependencies(launch_plain_tests other_libtorch)
+target_compile_definitions(launch_plain_tests PRIVATE
+  OTHER_LIBTORCH="$<TARGET_FILE:other_libtorch>" LIBTORCH_VERSION="${Torch_VERSION}")
 
 add_plain_tests(safetensors checksum_test.cpp header_test.cpp)
 

@@ -11,6 +11,7 @@
 #include "config/grid.h"
 #include "config/validation.h"
 #include "launch/device.h"
+#include "launch/libtorch_version.h"
 #include "launch/rendezvous.h"
 #include "launch/store.h"
 #include "parallel/groups/communicator_factory.h"
@@ -23,7 +24,7 @@ using detail::concat;
 using detail::Grid;
 
 struct ProcessGroupManager::State {
-  explicit State(Layout layout) : layout(std::move(layout)) {}
+  explicit State(Layout layout) : layout(std::move(layout)) { detail::check_libtorch_version(); }
   State(const State&) = delete;
   State& operator=(const State&) = delete;
 

@@ -136,4 +136,22 @@ TEST(Launchers, AnUnreachableMasterCostsOneLineAndTheError) {
   EXPECT_EQ(std::ranges::count(outcome.output, '\n'), 2) << outcome.output;
 }
 
+TEST(LibTorchVersion, AnotherReleaseIsNamedAndAnotherPatchIsAccepted) {
+  const auto run_with = [](const std::string& version) {
+    return run(scenario("sums", "{}", {"1"}),
+               {{"LD_PRELOAD", OTHER_LIBTORCH},
+                {"REPORTED_VERSION", version},
+                {"ASAN_OPTIONS", "verify_asan_link_order=0:detect_leaks=0"}});
+  };
+  const std::string built = LIBTORCH_VERSION;
+  const std::string release = built.substr(0, built.rfind('.'));
+  const Outcome refused = run_with(release + "0.0");
+  EXPECT_EQ(refused.code, 1);
+  const std::string both = "Shardwise was built with LibTorch " + built +
+                           ", but this process has loaded LibTorch " + release + "0.0;";
+  EXPECT_THAT(refused.output, testing::StartsWith(both));
+  EXPECT_THAT(refused.output, Mentions("ConfigError: " + both));
+  EXPECT_EQ(run_with(release + ".99").code, 0);
+}
+
 }  // namespace
