@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include <iostream>
+#include <system_error>
 
 #include "layout_command.h"
 #include "run_command.h"
@@ -49,7 +50,8 @@ int main(int argc, char** argv) try {
     return run_job(run_options);
   }
   print_layout(layout_options, std::cout);
-  return std::cout.flush() ? 0 : 1;
+  if (std::cout.flush()) return 0;
+  throw std::system_error(errno, std::generic_category(), "cannot write the output");
 } catch (const std::exception& error) {
   std::cerr << "shardwise: " << error.what() << '\n';
   return 1;

@@ -1,6 +1,7 @@
 #include "output_queue.h"
 
 #include <poll.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,6 +9,15 @@
 #include <climits>
 
 namespace shardwise::tools {
+
+namespace {
+
+bool is_device(int descriptor) {
+  struct stat status{};
+  return fstat(descriptor, &status) == 0 && S_ISCHR(status.st_mode);
+}
+
+}  // namespace
 
 void OutputQueue::add(const void* source, int target, const std::string& label,
                       const std::string& text) {
@@ -36,7 +46,7 @@ void OutputQueue::end_line() {
 void OutputQueue::flush() {
   while (!texts_.empty()) {
     const auto& [target, text] = texts_.front();
-    while (written_ < text.size() && !is_broken(target)) {
+    while (written_ < text.size() && !is_broken(target) && !failed_.contains(target)) {
       pollfd room{target, POLLOUT, 0};
       if (poll(&room, 1, 0) <= 0) return;
       // A write of up to PIPE_BUF bytes to a writable pipe is atomic and does not block.
@@ -46,8 +56,13 @@ void OutputQueue::flush() {
       const ssize_t count = write(target, piece.data(), piece.size());
       if (count >= 0) {
         written_ += count;
-      } else if (errno != EAGAIN && errno != EINTR) {
-        abandon(target);
+      } else if (errno == EAGAIN) {
+        return;
+      } else if (errno == EPIPE || errno == ECONNRESET || (errno == EIO && is_device(target))) {
+        abandon(target);  // the reader has gone, or the terminal has hung up
+      } else if (errno != EINTR) {
+        if (write_error_ == 0) write_error_ = errno;
+        failed_.insert(target);
       }
     }
     written_ = 0;

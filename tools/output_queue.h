@@ -25,10 +25,16 @@ class OutputQueue {
   /// Whether `target` was abandoned, for example because its reader closed the pipe.
   bool is_broken(int target) const { return broken_.contains(target); }
 
+  /// The `errno` of the first write that failed although a reader was there, as on a full disk, or
+  /// 0. Later text for that target is discarded.
+  int write_error() const { return write_error_; }
+
  private:
   std::deque<std::pair<int, std::string>> texts_;
   size_t written_ = 0;  // of the first text
   std::set<int> broken_;
+  std::set<int> failed_;
+  int write_error_ = 0;
   const void* open_source_ = nullptr;
   int open_target_ = -1;
 };

@@ -34,7 +34,8 @@ Supervisor::Supervisor() {
   std::signal(SIGCHLD, SIG_DFL);  // if it is ignored, exit codes are thrown away
   sigset_t handled;
   sigemptyset(&handled);
-  for (const int number : {SIGCHLD, SIGPIPE, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
+  for (const int number :
+       {SIGCHLD, SIGPIPE, SIGXFSZ, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
     struct sigaction action{};
     sigaction(number, nullptr, &action);
     if (number != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&handled, number);  // nohup
@@ -95,6 +96,7 @@ void Supervisor::await_events() {
     if (reads && deadline && deadline->passed()) relays[i]->show();
   }
   output_.flush();
+  record_write_error();
 }
 
 void Supervisor::drain_output() {
@@ -103,6 +105,8 @@ void Supervisor::drain_output() {
     if (!exit_message_.empty())
       output_.add(this, STDERR_FILENO, "shardwise: ", std::exchange(exit_message_, {}) + "\n");
     output_.flush();
+    record_write_error();
+    if (!exit_message_.empty()) continue;
     if (output_.awaited() < 0) return;
     std::array<pollfd, 2> events = {{{signals_, POLLIN, 0}, {output_.awaited(), POLLOUT, 0}}};
     const int ready =
@@ -123,8 +127,8 @@ void Supervisor::handle_signals() {
       }
       for (RankProcess& rank : ranks_) record_exit(rank);
     } else if (number == SIGUSR1 || number == SIGUSR2) {
-      signal_all(number);  // clusters warn of a job's end with these
-    } else if (number != SIGPIPE) {
+      signal_all(number);                                 // clusters warn of a job's end with these
+    } else if (number != SIGPIPE && number != SIGXFSZ) {  // the failed write shows these
       stop(number);
     }
   }
@@ -155,6 +159,18 @@ void Supervisor::record_exit(RankProcess& rank) {
   exit_code_ = rank.exit_code();
   exit_message_ = "the job failed: " + text;
   schedule(SIGTERM, kNoticeSeconds);
+}
+
+void Supervisor::record_write_error() {
+  if (output_.write_error() == 0 || std::exchange(has_write_error_, true)) return;
+  if (!exit_message_.empty()) exit_message_ += "; ";
+  exit_message_ +=
+      detail::concat("cannot write the ranks' output: ", std::strerror(output_.write_error()));
+  if (exit_code_ != 0) return;
+  exit_code_ = 1;
+  signal_all(SIGTERM);
+  terminating_ = true;
+  schedule(SIGKILL, kShutdownSeconds);
 }
 
 void Supervisor::signal_all(int number) const {

@@ -29,6 +29,7 @@ class Supervisor {
   void stop(int signal);
   void handle_signals();
   void record_exit(RankProcess& rank);
+  void record_write_error();
   void signal_all(int number) const;
   void schedule(int signal, double seconds);
 
@@ -40,6 +41,7 @@ class Supervisor {
   bool terminating_ = false;  // so that what we killed is not reported as a failure
   /// Set by the first stop signal. Another one before this deadline is ignored as a duplicate.
   std::optional<detail::Deadline> duplicates_until_;
+  bool has_write_error_ = false;
   bool force_stop_ = false;  // set by a second stop signal
   int next_signal_ = 0;
   std::optional<detail::Deadline> next_signal_at_;
