@@ -35,10 +35,11 @@ Supervisor::Supervisor() {
   sigset_t handled;
   sigemptyset(&handled);
   for (const int number :
-       {SIGCHLD, SIGPIPE, SIGXFSZ, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
+       {SIGCHLD, SIGPIPE, SIGXFSZ, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP}) {
     struct sigaction action{};
     sigaction(number, nullptr, &action);
-    if (number != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&handled, number);  // nohup
+    const bool stays_ignored = number == SIGHUP || number == SIGTSTP;  // as under nohup
+    if (!stays_ignored || action.sa_handler != SIG_IGN) sigaddset(&handled, number);
   }
   sigprocmask(SIG_BLOCK, &handled, nullptr);
   // A shell starts a background job with these ignored, which ranks would inherit.
@@ -127,11 +128,20 @@ void Supervisor::handle_signals() {
       }
       for (RankProcess& rank : ranks_) record_exit(rank);
     } else if (number == SIGUSR1 || number == SIGUSR2) {
-      signal_all(number);                                 // clusters warn of a job's end with these
+      signal_all(number);  // clusters warn of a job's end with these
+    } else if (number == SIGTSTP) {
+      suspend();
     } else if (number != SIGPIPE && number != SIGXFSZ) {  // the failed write shows these
       stop(number);
     }
   }
+}
+
+void Supervisor::suspend() const {
+  // Ranks have sessions of their own, so the terminal's Ctrl-Z misses them and SIGTSTP is void.
+  signal_all(SIGSTOP);
+  raise(SIGSTOP);
+  signal_all(SIGCONT);
 }
 
 void Supervisor::stop(int signal) {
@@ -174,9 +184,10 @@ void Supervisor::record_write_error() {
 }
 
 void Supervisor::signal_all(int number) const {
+  const bool ends = number == SIGTERM || number == SIGINT || number == SIGHUP || number == SIGQUIT;
   for (const RankProcess& rank : ranks_) {
     rank.signal(number);
-    if (number == SIGTERM || number == SIGINT) rank.signal(SIGCONT);  // in case it is stopped
+    if (ends) rank.signal(SIGCONT);  // in case it is stopped
   }
 }
 

@@ -26,6 +26,8 @@ class Supervisor {
  private:
   void await_events();
   void drain_output();
+  /// Stops the ranks and this process, and returns when it is continued.
+  void suspend() const;
   void stop(int signal);
   void handle_signals();
   void record_exit(RankProcess& rank);

@@ -19,6 +19,17 @@ namespace fs = std::filesystem;
 using shardwise::detail::Deadline;
 using shardwise::tools::pointers_to;
 
+namespace {
+
+/// The kernel's letter for it. A process that is gone counts as a zombie.
+char state_of(pid_t id) {
+  std::string line;
+  std::getline(std::ifstream("/proc/" + std::to_string(id) + "/stat"), line);
+  return line.empty() ? 'Z' : line[line.rfind(')') + 2];
+}
+
+}  // namespace
+
 Process::Process(const Command& command, const Variables& variables) {
   Command environment;
   for (const auto& [name, value] : variables) environment.push_back(name + "=" + value);
@@ -117,11 +128,9 @@ int free_port() {
   return listener.port;
 }
 
-bool is_running(pid_t id) {
-  std::string line;
-  std::getline(std::ifstream("/proc/" + std::to_string(id) + "/stat"), line);
-  return !line.empty() && line[line.rfind(')') + 2] != 'Z';
-}
+bool is_running(pid_t id) { return state_of(id) != 'Z'; }
+
+bool is_stopped(pid_t id) { return state_of(id) == 'T'; }
 
 std::vector<double> numbers_after(const std::string& text, const std::string& label) {
   std::vector<double> numbers;

@@ -58,6 +58,7 @@ Variables plain_rank(int rank, int size, int port);
 /// A loopback port that was free just now.
 int free_port();
 bool is_running(pid_t id);
+bool is_stopped(pid_t id);
 /// Every number that follows `label` in `text`.
 std::vector<double> numbers_after(const std::string& text, const std::string& label);
 

@@ -84,6 +84,36 @@ TEST(RunCommand, PassesCtrlCOn) {
   EXPECT_THAT(outcome.output, Mentions("[rank 0] saved", "[rank 1] saved"));
 }
 
+TEST(RunCommand, RanksStopAndGoOnWithIt) {
+  Process job(launched(2, script("echo process $$.; exec sleep 600")));
+  job.await_output("[rank 0] process");
+  auto ids = numbers_after(job.await_output("[rank 1] process"), "process ");
+  ids.push_back(job.id());
+  const auto stopped = [&] {
+    return std::ranges::count_if(ids, [](double id) { return is_stopped(static_cast<pid_t>(id)); });
+  };
+  for (int round = 0; round < 2; ++round) {
+    job.signal(SIGTSTP);
+    EXPECT_TRUE(eventually(10, [&] { return stopped() == 3; }));
+    job.signal(SIGCONT);
+    EXPECT_TRUE(eventually(10, [&] { return stopped() == 0; }));
+  }
+}
+
+TEST(RunCommand, AStoppedRankIsWokenToEnd) {
+  for (const int number : {SIGHUP, SIGQUIT, SIGTERM}) {
+    Process job(launched(
+        1, script("trap 'echo saved; exit' HUP QUIT TERM; echo process $$; kill -STOP $$")));
+    const auto id =
+        static_cast<pid_t>(numbers_after(job.await_output("process"), "process ").at(0));
+    ASSERT_TRUE(eventually(10, [&] { return is_stopped(id); }));
+    job.signal(number);
+    const auto outcome = job.finish(20);
+    EXPECT_EQ(outcome.code, 128 + number);
+    EXPECT_THAT(outcome.output, Mentions("saved"));
+  }
+}
+
 TEST(RunCommand, ASecondSignalKillsButAnEchoOfTheFirstDoesNot) {
   Process job(
       launched(1, script("trap 'sleep 1; echo saved' INT; echo ready; while :; do sleep 1; done")));
