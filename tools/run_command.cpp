@@ -80,11 +80,24 @@ void fill_standard_descriptors() {
   close(spare);
 }
 
+/// A write to a terminal that nobody reads blocks, even after `poll` has found some room. The
+/// terminal is opened anew, because a flag on the inherited descriptor would also affect the shell.
+void unblock_terminal(int descriptor) {
+  const char* name = ttyname(descriptor);
+  if (name == nullptr) return;
+  const int reopened = open(name, O_WRONLY | O_NONBLOCK | O_NOCTTY);
+  if (reopened < 0) return;
+  dup2(reopened, descriptor);
+  close(reopened);
+}
+
 }  // namespace
 
 int run_job(RunOptions options) {
   check_options(options);
   fill_standard_descriptors();
+  unblock_terminal(STDOUT_FILENO);
+  unblock_terminal(STDERR_FILENO);
   // On one host we hold the port from the start, so launches never race for one. On several, the
   // port is agreed beforehand and rank 0 serves the store, since it knows when all are done.
   const bool we_serve = options.host_count() == 1;

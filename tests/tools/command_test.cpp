@@ -140,6 +140,22 @@ TEST(RunCommand, AStalledReaderDoesNotKeepItFromEndingRanks) {
   EXPECT_THAT(outcome.output, testing::EndsWith("rank 1 exited with code 7\n"));
 }
 
+TEST(RunCommand, AFrozenTerminalDoesNotKeepItFromEndingRanks) {
+  const Scratch folder;
+  const std::string note = folder.write("note", "");
+  const Command on_unread_terminal = {"python3", "-c",
+                                      "import os, sys; ours, theirs = os.openpty(); "
+                                      "os.set_inheritable(ours, True); os.dup2(theirs, 1); "
+                                      "os.execv(sys.argv[1], sys.argv[1:])"};
+  Process job(on_unread_terminal +
+              launched(2, script("[ $RANK = 1 ] && sleep 1 && exit 7; "
+                                 "trap 'echo ended > \"$0\"; exit' TERM; yes & wait") +
+                              Command{note}));
+  EXPECT_TRUE(eventually(20, [&] { return !std::filesystem::is_empty(note); }));
+  job.signal(SIGINT);
+  EXPECT_EQ(job.finish(20).code, 7);
+}
+
 TEST(RunCommand, AClosedOrAbandonedOutputEndsNoOtherStream) {
   const Command both = launched(1, script("echo out; echo error >&2"));
   const auto closed = run(script("exec \"$0\" \"$@\" >&-") + both);
