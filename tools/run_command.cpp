@@ -5,6 +5,7 @@
 
 #include "config/validation.h"
 #include "cores.h"
+#include "launch/environment.h"
 #include "launch/store_server.h"
 #include "shardwise/errors.h"
 #include "supervisor.h"
@@ -63,6 +64,7 @@ Environment job_environment(const RunOptions& options, bool we_serve, int thread
   variables["TORCHELASTIC_RUN_ID"] = "none";
   variables["TORCHELASTIC_RESTART_COUNT"] = variables["TORCHELASTIC_MAX_RESTARTS"] = "0";
   variables["TORCHELASTIC_USE_AGENT_STORE"] = we_serve ? "True" : "False";
+  variables["SHARDWISE_REPORTS_EXITS"] = we_serve ? "1" : "0";
   // LibTorch reads both, so a user's choice of either one decides.
   if (!variables.contains("OMP_NUM_THREADS") && !variables.contains("MKL_NUM_THREADS")) {
     variables["OMP_NUM_THREADS"] = variables["MKL_NUM_THREADS"] = concat(threads);
@@ -120,9 +122,16 @@ int run_job(RunOptions options) {
     supervisor.start({rank, options.command, variables,
                       options.bind ? shares[local].cpus : std::vector<int>{}, options.label});
   }
+  if (!we_serve) return supervisor.wait([](int) {});
   // The server starts a thread, so it must start after all ranks have been forked.
-  const auto server = we_serve ? detail::serve_store(options.master_address, *listener) : nullptr;
-  return supervisor.wait();
+  const detail::StoreServer server(options.master_address, *listener);
+  const auto launch = detail::detect_launch([&](const char* name) {
+    return variables.contains(name) ? variables.at(name).c_str() : nullptr;
+  });
+  bool reported = false;
+  return supervisor.wait([&](int rank) {
+    if (!std::exchange(reported, true)) server.report_exit(launch->job_id, rank);
+  });
 }
 
 }  // namespace shardwise::tools

@@ -51,7 +51,8 @@ Supervisor::Supervisor() {
 
 Supervisor::~Supervisor() { close(signals_); }
 
-int Supervisor::wait() {
+int Supervisor::wait(std::function<void(int)> on_clean_exit) {
+  on_clean_exit_ = std::move(on_clean_exit);
   while (std::any_of(ranks_.begin(), ranks_.end(), std::mem_fn(&RankProcess::is_running))) {
     await_events();
     handle_signals();
@@ -160,7 +161,8 @@ void Supervisor::stop(int signal) {
 }
 
 void Supervisor::record_exit(RankProcess& rank) {
-  if (!rank.has_just_ended() || rank.exit_code() == 0 || terminating_) return;
+  if (!rank.has_just_ended() || terminating_) return;
+  if (rank.exit_code() == 0) return on_clean_exit_(rank.rank());
   const std::string text = detail::concat("rank ", rank.rank(), " ", rank.exit_description());
   if (exit_code_ != 0) {
     exit_message_ += "; then " + text;

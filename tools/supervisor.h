@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <list>
 #include <optional>
 #include <string>
@@ -21,7 +22,8 @@ class Supervisor {
 
   void start(const RankSpec& spec) { ranks_.emplace_back(spec, output_); }
   /// Returns the exit code: the first failure's, 128 plus a signal that we were sent, or 0.
-  int wait();
+  /// Calls `on_clean_exit` with each rank that exits with code 0.
+  int wait(std::function<void(int)> on_clean_exit);
 
  private:
   void await_events();
@@ -36,6 +38,7 @@ class Supervisor {
   void schedule(int signal, double seconds);
 
   int signals_;
+  std::function<void(int)> on_clean_exit_;
   OutputQueue output_;
   std::list<RankProcess> ranks_;
   int exit_code_ = 0;

@@ -44,6 +44,7 @@ struct ProcessGroupManager::State {
     const auto gpus = detail::Gpus::detect();
     std::optional<Grid> grid;
     detail::RankInfo info{launch.rank, launch.size, layout.timeout_seconds, {}};
+    info.watch_exits = launch.launcher_reports_exits;
     try {
       grid.emplace(layout, launch.size);
       // Consecutive world ranks get different GPUs too, if the launcher names no local rank.

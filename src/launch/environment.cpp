@@ -147,6 +147,8 @@ std::optional<Launch> detect_launch(const Variables& variables) {
   launch.master_port = reader.number("MASTER_PORT", 1, 65535).value_or(port_for(launch.job_id));
   launch.launcher_serves_store =
       launcher == &kTorchrun && reader.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
+  launch.launcher_reports_exits =
+      launch.launcher_serves_store && reader.text("SHARDWISE_REPORTS_EXITS") == "1";
   return launch;
 }
 

@@ -16,6 +16,8 @@ struct Launch {
   uint16_t master_port = 0;
   /// Whether the launcher serves the store. If not, rank 0 does.
   bool launcher_serves_store = false;
+  /// Whether it also says there when a rank has ended. See `kExitedKey`.
+  bool launcher_reports_exits = false;
   /// Keeps this job's keys apart from another's in the same store.
   std::string job_id;
 };

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "launch/store_server.h"
 #include "shardwise/errors.h"
 #include "transport/store_barrier.h"
 #include "util/text.h"
@@ -72,6 +73,26 @@ class Handshake {
  private:
   static constexpr const char* kCounter = "shardwise/generation";
 
+  /// Whether `key` was set before the deadline, and before any rank ended.
+  bool await(const std::string& key) {
+    if (!info_.watch_exits) return await_keys(*keys, {key}, deadline_);
+    for (std::chrono::milliseconds pause(1);; pause = std::min(2 * pause, kPollInterval / 5)) {
+      // Read first: a rank may complete the start-up and then end.
+      const bool exited = store_->check({kExitedKey});
+      if (keys->check({key})) return true;
+      if (exited || deadline_.passed()) return false;
+      std::this_thread::sleep_for(pause);
+    }
+  }
+
+  /// The outcome after `await` has failed.
+  std::string absence(const std::vector<int>& absent, const std::string& hint = "") const {
+    if (!info_.watch_exits || !store_->check({kExitedKey}))
+      return kAbsent + did_not_arrive(absent, info_) + hint;
+    return concat(kAbsent, "rank ", store_->get_to_str(kExitedKey),
+                  " exited without making this ProcessGroupManager; every rank must make one");
+  }
+
   void open_generation() {
     const int64_t generation = store_->add(kCounter, 1);
     generation_keys(store_, generation - 1)->compareSet("outcome", "", std::string(1, kClosed));
@@ -82,12 +103,12 @@ class Handshake {
     StoreBarrier barrier(*keys, "barrier", info_.size);
     barrier.claim_slot(0);
     register_rank(barrier, segment, info_.size, info_.settings);
-    const bool complete = barrier.await_all(deadline_);
+    const bool complete = await(barrier.completion_key());
     const std::vector<int> absent = complete ? std::vector<int>{} : barrier.absent_ranks();
     if (keys->check({"problem"})) {
       outcome = kBadConfig + keys->get_to_str("problem");
     } else {
-      outcome = complete ? std::string(1, kSucceeded) : kAbsent + did_not_arrive(absent, info_);
+      outcome = complete ? std::string(1, kSucceeded) : absence(absent);
     }
     keys->set("outcome", outcome);
     if (outcome[0] != kSucceeded) await_keys(*keys, finished_keys(info_.size, absent), Deadline(1));
@@ -97,9 +118,8 @@ class Handshake {
   bool join_generation(int64_t generation) {
     registry.reset();
     keys = generation_keys(store_, generation);
-    if (!await_keys(*keys, {"open"}, deadline_)) {
-      outcome = kAbsent + did_not_arrive({0}, info_) +
-                " (it may also have given up, or count fewer ranks)";
+    if (!await("open")) {
+      outcome = absence({0}, " (it may also have given up, or count fewer ranks)");
       return true;
     }
     const std::string announcement = keys->get_to_str("open");
@@ -111,9 +131,7 @@ class Handshake {
       return false;
 
     register_rank(barrier, segment, size, announcement.substr(announcement.find('\n') + 1));
-    outcome = await_keys(*keys, {"outcome"}, deadline_)
-                  ? keys->get_to_str("outcome")
-                  : kAbsent + did_not_arrive(barrier.absent_ranks(), info_);
+    outcome = await("outcome") ? keys->get_to_str("outcome") : absence(barrier.absent_ranks());
     return outcome[0] != kClosed;
   }
 

@@ -22,6 +22,8 @@ struct RankInfo {
   /// A resource that only one rank may use, such as a GPU, and the error if two ranks claim it.
   std::string claim = {};
   std::string claim_conflict = {};
+  /// Whether the launcher sets `kExitedKey`. A waiting rank then polls the store.
+  bool watch_exits = false;
 };
 
 /// The start-up of a `ProcessGroupManager`: waits for all ranks, checks that their settings agree

@@ -61,7 +61,7 @@ class StoreServers {
   void serve(const std::string& address, uint16_t port) {
     const std::lock_guard lock(mutex_);
     if (servers_.contains(port)) return;
-    servers_[port] = serve_store(address, listen_on(address, port));
+    servers_.try_emplace(port, address, listen_on(address, port));
     closed_in_children_.push_back(
         close_in_children([port](int descriptor) { return is_socket_on_port(descriptor, port); }));
   }
@@ -99,7 +99,7 @@ class StoreServers {
 
   OwningProcess owner_;
   std::mutex mutex_;
-  std::map<uint16_t, std::shared_ptr<void>> servers_;
+  std::map<uint16_t, StoreServer> servers_;
   std::vector<std::shared_ptr<void>> closed_in_children_;
   std::vector<Clients> clients_;
 };

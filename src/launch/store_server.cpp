@@ -1,10 +1,16 @@
 #include "launch/store_server.h"
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 namespace shardwise::detail {
 
-std::shared_ptr<void> serve_store(const std::string& host, Listener listener) {
+struct StoreServer::State {
+  c10::intrusive_ptr<c10d::Store> store;
+};
+
+StoreServer::StoreServer(const std::string& host, Listener listener)
+    : state_(std::make_shared<State>()) {
   c10d::TCPStoreOptions options;
   options.port = listener.port;
   options.isServer = true;
@@ -12,8 +18,12 @@ std::shared_ptr<void> serve_store(const std::string& host, Listener listener) {
   options.masterListenFd = listener.descriptor;
   // The host only tells the server's own client where to connect.
   const bool numeric_loopback = is_loopback(host) && host != "localhost";
-  return std::make_shared<c10::intrusive_ptr<c10d::Store>>(
-      c10::make_intrusive<c10d::TCPStore>(numeric_loopback ? host : "127.0.0.1", options));
+  state_->store =
+      c10::make_intrusive<c10d::TCPStore>(numeric_loopback ? host : "127.0.0.1", options);
+}
+
+void StoreServer::report_exit(const std::string& job_id, int rank) const {
+  c10d::PrefixStore(job_id, state_->store).set(kExitedKey, std::to_string(rank));
 }
 
 }  // namespace shardwise::detail

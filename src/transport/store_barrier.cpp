@@ -21,11 +21,11 @@ bool await_keys(c10d::Store& store, const std::vector<std::string>& keys,
 bool StoreBarrier::claim_slot(int rank) { return store_.add(slot(rank), 1) == 1; }
 
 void StoreBarrier::arrive() {
-  if (store_.add(name_ + "/count", 1) == size_) store_.set(name_ + "/all", "");
+  if (store_.add(name_ + "/count", 1) == size_) store_.set(completion_key(), "");
 }
 
 bool StoreBarrier::await_all(const Deadline& deadline) {
-  return await_keys(store_, {name_ + "/all"}, deadline);
+  return await_keys(store_, {completion_key()}, deadline);
 }
 
 std::vector<int> StoreBarrier::absent_ranks() {

@@ -27,7 +27,9 @@ class StoreBarrier {
   bool claim_slot(int rank);
   /// Counts this rank as arrived. Call it once, after `claim_slot`.
   void arrive();
-  bool is_complete() { return store_.check({name_ + "/all"}); }
+  /// The key that is set when all ranks have arrived.
+  std::string completion_key() const { return name_ + "/all"; }
+  bool is_complete() { return store_.check({completion_key()}); }
   /// Returns whether all ranks arrived before the deadline.
   bool await_all(const Deadline& deadline);
   /// The ranks that have not claimed a slot. It queries the store once per rank, so use it only to

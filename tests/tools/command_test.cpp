@@ -73,6 +73,18 @@ TEST(RunCommand, NamesTheFirstFailureAndEndsTheOthers) {
   expect_all_gone(outcome.output, 6);
 }
 
+TEST(RunCommand, NobodyWaitsForARankThatExitedWithoutItsManager) {
+  for (const std::string quitter : {"0", "2"}) {
+    const Command unless_quitter = script("[ $RANK = " + quitter + " ] || exec \"$0\" \"$@\"");
+    const auto outcome =
+        Process(launched(3, unless_quitter + scenario("sums", "{timeout_seconds: never}", {"1"})))
+            .finish(60);
+    EXPECT_EQ(outcome.code, 1);
+    EXPECT_THAT(outcome.output,
+                Mentions("PeerError", "rank " + quitter + " exited without making"));
+  }
+}
+
 TEST(RunCommand, PassesCtrlCOn) {
   Process job(
       launched(2, script("trap 'echo saved; exit 0' INT; echo ready; while :; do sleep 1; done")));
