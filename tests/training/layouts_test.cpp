@@ -14,9 +14,14 @@ struct Sizes {
   int64_t vocabulary, width, hidden, length, batch;
 };
 
-/// Stock modules only.
+/// The features that a run uses. Each is drawn at random, except `ddp`, which takes both values.
+struct Switches {
+  bool ddp, initialize, dropout, recompute;
+};
+
+/// Stock modules only, except for the dropout, whose mask is our own.
 struct Twin : nn::Module {
-  explicit Twin(const Sizes& n) {
+  Twin(const Sizes& n, const Switches& use) : drop(use.dropout ? 0.25 : 0) {
     tokens = register_module("tokens", nn::Embedding(n.vocabulary, n.width));
     position = register_parameter("position", torch::randn({n.length, n.hidden}));
     norm = register_module("norm", nn::LayerNorm(std::vector{n.width}));
@@ -29,13 +34,14 @@ struct Twin : nn::Module {
   /// The sum of the losses of the tokens whose target is not -100.
   Tensor loss_sum(const Tensor& ids, const Tensor& targets) {
     Tensor x = tokens(ids);
-    x = x + down(torch::gelu(up(norm(x)) + position));
+    x = x + drop(down(torch::gelu(up(norm(x)) + position)));
     x = statistics(x.transpose(1, 2)).transpose(1, 2);
     const Tensor logits = torch::linear(x * scale, tokens->weight);
     return torch::cross_entropy_loss(logits.flatten(0, 1), targets.flatten(), {},
                                      at::Reduction::Sum);
   }
 
+  sw::Dropout drop;
   nn::Embedding tokens{nullptr};
   nn::LayerNorm norm{nullptr};
   nn::Linear up{nullptr}, down{nullptr};
@@ -45,10 +51,14 @@ struct Twin : nn::Module {
 
 /// The batch is split over data, the sequence over h, and the hidden layer over tensor.
 struct Parallel : nn::Module, sw::Sharded {
-  Parallel(const Sizes& n, const sw::ProcessGroupManager& groups)
-      : h(groups.group("h")),
+  Parallel(const Sizes& n, const Switches& use, const sw::ProcessGroupManager& groups)
+      : recomputes(use.recompute),
+        h(groups.group("h")),
+        samples{{0, sw::Partition::even(n.batch, groups.data().size()), groups.data()},
+                {1, sw::Partition::even(n.length, h.size()), h}},
         tiles{{0, sw::Partition::even(n.length, h.size()), h},
               {1, sw::Partition::even(n.hidden, groups.tensor().size()), groups.tensor()}} {
+    drop = register_module("drop", sw::Dropout(use.dropout ? 0.25 : 0));
     tokens = share("tokens", nn::Embedding(n.vocabulary, n.width));
     position =
         register_parameter("position", sw::local_part(torch::randn({n.length, n.hidden}), tiles));
@@ -67,16 +77,21 @@ struct Parallel : nn::Module, sw::Sharded {
   std::map<std::string, sw::Placement> placements() const override { return {{"position", tiles}}; }
 
   Tensor loss_sum(const Tensor& ids, const Tensor& targets) {
-    Tensor x = tokens(ids);
-    x = x + down(torch::gelu(up(norm(x)) + position));
-    x = statistics(x.transpose(1, 2)).transpose(1, 2);
+    const auto block = [this](const Tensor& x) {
+      const Tensor y = x + drop(down(torch::gelu(up(norm(x)) + position)));
+      return statistics(y.transpose(1, 2)).transpose(1, 2);
+    };
+    const sw::DropoutScope scope(samples);
+    const Tensor x = recomputes ? sw::recompute(block, tokens(ids)) : block(tokens(ids));
     const Tensor logits = torch::linear(x * sw::copy_to(scale, h), tokens->weight);
     return torch::cross_entropy_loss(logits.flatten(0, 1), targets.flatten(), {},
                                      at::Reduction::Sum);
   }
 
+  bool recomputes;
   sw::Group h;
-  sw::Placement tiles;
+  sw::Placement samples, tiles;
+  sw::Dropout drop{nullptr};
   sw::SharedWeights<nn::Embedding> tokens{nullptr};
   sw::SharedWeights<nn::LayerNorm> norm{nullptr};
   sw::SharedWeights<sw::ColumnParallelLinear> up{nullptr};
@@ -86,16 +101,25 @@ struct Parallel : nn::Module, sw::Sharded {
 };
 
 /// Ten steps of SGD with momentum, clipping and two micro-batches, side by side with the twin.
-void train_both(const sw::ProcessGroupManager& groups, const Sizes& n, bool overlap) {
+void train_both(const sw::ProcessGroupManager& groups, const Sizes& n, const Switches& use) {
   torch::manual_seed(1);
-  Twin twin(n);
+  Twin twin(n, use);
   torch::manual_seed(1);
-  Parallel model(n, groups);
+  Parallel model(n, use, groups);
+  if (use.initialize) {
+    const auto fill = [](const std::string&, const Tensor& whole) {
+      if (whole.dim() == 2) nn::init::xavier_normal_(whole);
+    };
+    torch::manual_seed(2);
+    for (const auto& item : twin.named_parameters()) fill(item.key(), *item);
+    torch::manual_seed(2);
+    sw::initialize(model, fill);
+  }
   twin.to(groups.device(), torch::kDouble);
   model.to(groups.device(), torch::kDouble);
   sw::sync_parameters(model, groups);
   std::optional<sw::DistributedDataParallel> ddp;
-  if (overlap) ddp.emplace(model, groups, /*bucket_bytes=*/200);
+  if (use.ddp) ddp.emplace(model, groups, /*bucket_bytes=*/200);
   const auto options = torch::optim::SGDOptions(0.1).momentum(0.5);
   torch::optim::SGD twin_optimizer(twin.parameters(), options);
   torch::optim::SGD optimizer(sw::parameters(model), options);
@@ -112,8 +136,10 @@ void train_both(const sw::ProcessGroupManager& groups, const Sizes& n, bool over
     twin_optimizer.zero_grad();
     optimizer.zero_grad();
     for (int micro = 0; micro < 2; ++micro) {
+      torch::manual_seed(2 * step + micro);
       const Tensor expected = twin.loss_sum(ids[micro], targets[micro]) / count;
       expected.backward();
+      torch::manual_seed(2 * step + micro);
       std::optional<sw::DistributedDataParallel::NoSync> guard;
       if (ddp && micro == 0) guard.emplace(ddp->no_sync());
       const Tensor loss = sw::mean(model.loss_sum(mine(ids[micro]), mine(targets[micro])),
@@ -153,12 +179,14 @@ TEST(EveryLayout, TrainsToTheOneProcessParameters) {
       // Except on shm, a group of many ranks on a few cores is slow, so ./run stress takes those.
       const int widest = std::max({data, tensor, ranks / (data * tensor)});
       const bool is_slow = ranks > 4 && widest > 3 && groups.world().backend() != "shm";
-      for (const bool overlap : {false, true}) {
+      for (const bool ddp : {false, true}) {
+        const Switches use{ddp, between(0, 1) == 1, between(0, 1) == 1, between(0, 1) == 1};
         // Small enough that some ranks get no samples, tokens or hidden units.
         const Sizes n{between(3, 11), between(3, 6), between(1, 13), between(3, 9), between(2, 9)};
-        SCOPED_TRACE(c10::str(yaml, " overlap ", overlap, " hidden ", n.hidden, " length ",
-                              n.length, " batch ", n.batch));
-        if (!is_slow || is_stress_run()) train_both(groups, n, overlap);
+        SCOPED_TRACE(c10::str(yaml, " ddp ", ddp, " initialize ", use.initialize, " dropout ",
+                              use.dropout, " recompute ", use.recompute, " hidden ", n.hidden,
+                              " length ", n.length, " batch ", n.batch));
+        if (!is_slow || is_stress_run()) train_both(groups, n, use);
       }
     }
   }
