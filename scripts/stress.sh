@@ -10,7 +10,12 @@ for part in "$@"; do
   case $part in
     faults)
       cmake --build "$build" --parallel "$(nproc)"
-      SHARDWISE_STRESS=1 ctest --test-dir "$build" --verbose --no-tests=error --label-regex stress
+      # The fault rounds allow two seconds for an error, so nothing but other rounds runs beside them.
+      export SHARDWISE_STRESS=1
+      suites=(ctest --test-dir "$build" --verbose --no-tests=error --label-regex stress)
+      "${suites[@]}" --tests-regex '^transport.faults' --parallel 4
+      "${suites[@]}" --exclude-regex '^transport.faults' --parallel "$(nproc)"
+      unset SHARDWISE_STRESS
       (cd "$build/tests" && ../bin/fuzz_parsers -max_total_time=90 -verbosity=0 -print_final_stats=1 \
         corpus "$OLDPWD/tests/safetensors/seeds")
       ;;

@@ -113,6 +113,47 @@ void signal_soon(int number, int microseconds) {
   }).detach();
 }
 
+/// Data-parallel steps whose gradient is the step's number.
+class Trainer {
+ public:
+  explicit Trainer(const sw::ProcessGroupManager& groups) : ddp_(model_, groups, 4) {}
+
+  /// If `throws`, backward throws between the two gradients, and the program goes on.
+  void step(int number, bool throws) {
+    model_.zero_grad();
+    const Tensor inner = first_ * number;
+    if (throws) inner.register_hook([](const Tensor&) { throw std::domain_error("planted"); });
+    try {
+      (inner * last_).backward();
+    } catch (const std::domain_error&) {
+      return;
+    }
+    if (first_.grad().item<int>() != number || last_.grad().item<int>() != number) {
+      say("WRONG: different steps were averaged");
+    }
+  }
+
+ private:
+  torch::nn::Module model_;
+  Tensor first_ = model_.register_parameter("first", torch::ones({}));
+  Tensor last_ = model_.register_parameter("last", torch::ones({}));
+  sw::DistributedDataParallel ddp_;
+};
+
+/// The child tries to use its rank's groups, and then outlives the time in which a death must be
+/// seen.
+void leave_a_child(const sw::ProcessGroupManager& groups) {
+  if (fork() != 0) return;
+  try {
+    sw::barrier(groups.world());
+    say("WRONG: a child made a call");
+  } catch (const sw::Error&) {
+    groups.abort();
+  }
+  sleep(3);
+  _exit(0);
+}
+
 // SEED FAULT RANK STEP DELAY: that rank goes wrong at that step. A signal comes DELAY microseconds
 // later, whatever the rank is doing by then; step -1 is before start-up.
 SCENARIO(faulty_mix) {
@@ -121,7 +162,7 @@ SCENARIO(faulty_mix) {
   const int fault_step = std::stoi(arguments.at(3));
   const bool is_victim = std::getenv("RANK") == arguments.at(2);
   const auto send_signal = [&] {
-    signal_soon(fault == "kill" ? SIGKILL : SIGSTOP, std::stoi(arguments.at(4)));
+    signal_soon(fault == "stop" ? SIGSTOP : SIGKILL, std::stoi(arguments.at(4)));
   };
   say("process ", getpid());
   if (is_victim && fault_step < 0) send_signal();
@@ -129,10 +170,24 @@ SCENARIO(faulty_mix) {
   const auto last_words = c10::make_scope_exit([] { say_time("groups gone"); });
   const sw::ProcessGroupManager groups(layout);
   Mixer mixer(groups, std::stoull(arguments.at(0)));
-  for (int step = 0; fault != "mismatch" || step < fault_step + 20; ++step) {
-    mixer.step(step == fault_step && fault == "mismatch" ? victim : -1);
-    if (!is_victim || step != fault_step || fault == "mismatch") continue;
-    if (fault == "kill" || fault == "stop") {
+  std::optional<Trainer> trainer;
+  if (fault.starts_with("backward")) trainer.emplace(groups);
+  const bool goes_on = fault == "mismatch" || fault == "suspend" || fault == "backward on all";
+  for (int step = 0; !goes_on || step < fault_step + 20; ++step) {
+    const bool is_due = step == fault_step;
+    mixer.step(is_due && fault == "mismatch" ? victim : -1);
+    if (trainer) {
+      if (is_due && is_victim) say_time("fault");
+      trainer->step(step, is_due && (is_victim || goes_on));
+    }
+    if (!is_victim || !is_due || fault == "mismatch" || trainer) continue;
+    if (fault == "suspend") {
+      say("suspend now");
+      for (int slept = 0; slept < 25; ++slept) usleep(20'000);
+      continue;
+    }
+    if (fault == "fork") leave_a_child(groups);
+    if (fault == "kill" || fault == "stop" || fault == "fork") {
       send_signal();
       continue;
     }

@@ -24,18 +24,25 @@ std::set<fs::path> segments() {
   return found;
 }
 
+constexpr std::array kFaults = {
+    "kill", "throw",   "mismatch",        "stop",           "return", "exit",
+    "fork", "suspend", "backward on one", "backward on all"};
+constexpr int kShards = 4;
+
 /// One job in which one rank goes wrong. All follows from the round's number.
 class FaultRound {
  public:
   explicit FaultRound(int round) : random_(round) {
-    fault_ = std::array{"kill", "throw", "mismatch", "stop", "return", "exit"}[round % 6];
-    backend_ = (round + round / 6) % 2 == 0 ? "shm" : "gloo";
+    const size_t kind = round % kFaults.size();
+    fault_ = kFaults[kind];
+    backend_ = (round + round / kFaults.size()) % 2 == 0 ? "shm" : "gloo";
     ranks_ = 2 + pick(3);
     victim_ = pick(ranks_);
     has_launcher_ = pick(3) == 0;
     during_start_up_ = fault_ == "kill" && pick(4) == 0;
     // Without a timeout, only noticing the fault can end a wait.
-    const std::string timeout = fault_ == "stop" || during_start_up_ ? "4" : "never";
+    const std::string timeout =
+        fault_ == "stop" || fault_ == "suspend" || during_start_up_ ? "4" : "never";
     command_ = scenario("faulty_mix",
                         concat("{backend: ", backend_, ", timeout_seconds: ", timeout,
                                ranks_ == 4 ? ", tensor: 2}" : "}"),
@@ -66,7 +73,7 @@ class FaultRound {
     if (fault_ == "mismatch") {
       EXPECT_GE(numbers_after(output, "noticed by ").size(), 2U);
     }
-    if (fault_ == "mismatch" || fault_ == "stop" || during_start_up_) return 0;
+    if (goes_on() || fault_ == "stop" || during_start_up_) return 0;
     double latest = 0;
     for (const double end : numbers_after(output, "groups gone at ")) {
       latest = std::max(latest, end - numbers_after(output, "fault at ").at(0));
@@ -78,10 +85,25 @@ class FaultRound {
  private:
   int pick(int choices) { return static_cast<int>(random_() % choices); }
 
+  /// Whether the job must survive the fault.
+  bool goes_on() const {
+    return fault_ == "mismatch" || fault_ == "suspend" || fault_ == "backward on all";
+  }
+
+  /// Stops `processes` for longer than the timeout, once the victim has asked for it.
+  static void suspend(Process& victim, const std::vector<Process*>& processes, int signal) {
+    victim.await_output("suspend now");
+    for (const Process* process : processes) process->signal(signal);
+    usleep(4'500'000);
+    for (const Process* process : processes) process->signal(SIGCONT);
+  }
+
   void expect_cause(const std::string& output) const {
     if (during_start_up_) return;  // it may not have come far enough to have a name
     if (fault_ == "stop") {
       EXPECT_THAT(output, Mentions("timed out after 4 s", "The last calls"));
+    } else if (fault_ == "backward on one") {
+      EXPECT_THAT(output, Mentions(concat("backward() threw on rank ", victim_)));
     } else {
       const std::string how = fault_ == "throw"    ? " threw"
                               : fault_ == "return" ? " left early"
@@ -92,22 +114,31 @@ class FaultRound {
   }
 
   std::string play_launched() const {
-    const Outcome outcome = Process(launched(ranks_, command_)).finish(60);
-    EXPECT_EQ(outcome.code == 0, fault_ == "mismatch") << outcome.output;
-    if (fault_ != "mismatch") expect_cause(outcome.output);
+    Process job(launched(ranks_, command_));
+    if (fault_ == "suspend") suspend(job, {&job}, SIGTSTP);
+    const Outcome outcome = job.finish(60);
+    EXPECT_EQ(outcome.code == 0, goes_on()) << outcome.output;
+    if (!goes_on()) expect_cause(outcome.output);
     return outcome.output;
   }
 
   std::string play_bare() const {
     BareJob job(ranks_, command_);
+    if (fault_ == "suspend") {
+      std::vector<Process*> ranks(ranks_);
+      for (int rank = 0; rank < ranks_; ++rank) ranks[rank] = &job[rank];
+      suspend(job[victim_], ranks, SIGSTOP);
+    }
     std::string all;
     for (int rank = 0; rank < ranks_; ++rank) {
       if (rank == victim_) continue;
       const Outcome outcome = job[rank].finish(60);
       all += outcome.output;
-      EXPECT_EQ(outcome.code, fault_ == "mismatch" ? 0 : 1) << outcome.output;
-      if (fault_ == "mismatch") continue;
-      EXPECT_THAT(outcome.output, Mentions("PeerError"));
+      EXPECT_EQ(outcome.code, goes_on() ? 0 : 1) << outcome.output;
+      if (goes_on()) continue;
+      if (fault_ != "backward on one") {
+        EXPECT_THAT(outcome.output, Mentions("PeerError"));
+      }
       expect_cause(outcome.output);
     }
     if (fault_ == "stop") job[victim_].signal(SIGKILL);
@@ -121,11 +152,16 @@ class FaultRound {
   Command command_;
 };
 
-TEST(Stress, FaultsAtRandomRanksAndMomentsLeaveNothingBehind) {
+/// The rounds mostly wait, so they are dealt to shards that run side by side.
+using FaultRounds = testing::TestWithParam<int>;
+INSTANTIATE_TEST_SUITE_P(Stress, FaultRounds, testing::Range(0, kShards));
+
+TEST_P(FaultRounds, AtRandomRanksAndMomentsLeaveNothingBehind) {
   const auto before = segments();
-  const auto none_is_new = [&] { return std::ranges::includes(before, segments()); };
+
   double slowest = 0;
-  for (int round = 0; round < stress_count(12, 200); ++round) {
+  const int rounds = stress_count(20, 1000) / kShards;
+  for (int round = GetParam() * rounds; round < (GetParam() + 1) * rounds; ++round) {
     FaultRound job(round);
     SCOPED_TRACE(job.describe());
     slowest = std::max(slowest, job.play());
@@ -134,7 +170,9 @@ TEST(Stress, FaultsAtRandomRanksAndMomentsLeaveNothingBehind) {
       ASSERT_EQ(run(launched(2, scenario("sums", "{}", {"1"}))).code, 0);
     }
     // Another test's job has a segment for as long as it starts up.
-    ASSERT_TRUE(eventually(30, none_is_new));
+    for (const fs::path& segment : segments()) {
+      ASSERT_TRUE(before.contains(segment) || eventually(30, [&] { return !fs::exists(segment); }));
+    }
   }
   std::cout << "The slowest rank had failed and unwound " << slowest << " s after a fault.\n";
 }
