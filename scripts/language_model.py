@@ -185,6 +185,17 @@ def stop_ids(folder: Path, tokenizer: Tokenizer) -> list[int]:
     return sorted(stops)
 
 
+def begin_ids(folder: Path) -> list[int]:
+    """What a text without a prompt starts from, as in transformers."""
+    for path in [folder / "generation_config.json", folder / "config.json"]:
+        value = read_json(path).get("bos_token_id")
+        if type(value) is int:
+            return [value]
+        if value is not None:
+            raise InputError(f"{path}: `bos_token_id` cannot be {json.dumps(value)}")
+    raise InputError(f"{folder} names no `bos_token_id` to start from; give --prompt")
+
+
 def check_generation_config(folder: Path) -> None:
     """Refuses the keys that are not implemented, and reports those that an option overrides."""
     path = folder / "generation_config.json"
@@ -247,15 +258,14 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         help="take only the end tokens from the model's generation config",
     )
     arguments, options = parser.parse_known_args()
-    if arguments.task == "generate" and not arguments.prompt:
-        parser.error("generate needs --prompt")
+    arguments.generates = arguments.task == "generate" or bool(arguments.prompt)
     if arguments.task != "generate" and not arguments.text:
         parser.error(f"{arguments.task} needs --text")
     if arguments.task == "generate" and arguments.text:
         parser.error("--text has no effect on generate, which continues --prompt; leave it out")
     if arguments.prompt == "":
         parser.error("--prompt is empty")
-    if arguments.ignore_generation_config and not arguments.prompt:
+    if arguments.ignore_generation_config and not arguments.generates:
         parser.error("--ignore-generation-config has no effect without --prompt; leave it out")
     if "--check-only" in options:
         parser.error("--check-only is for the C++ program alone")
@@ -281,13 +291,15 @@ def run(arguments: argparse.Namespace, options: list[str]) -> None:
             " merge it into its base model first"
         )
     tokenizer = load_tokenizer(folder, [text, arguments.prompt or ""])
-    if arguments.prompt and not arguments.ignore_generation_config:
+    if arguments.generates and not arguments.ignore_generation_config:
         check_generation_config(folder)
     ids = {
         "prompt": tokenizer.encode(arguments.prompt or "").ids,
         "text": tokenizer.encode(text).ids,
-        "stops": stop_ids(folder, tokenizer) if arguments.prompt else [],
+        "stops": stop_ids(folder, tokenizer) if arguments.generates else [],
     }
+    if arguments.generates and not arguments.prompt:
+        ids["prompt"] = begin_ids(folder)
     results = run_tasks(folder, tasks, ids, arguments.ranks, arguments.layout, options)
     for task, result in zip(tasks, results, strict=True):
         if task == "generate":

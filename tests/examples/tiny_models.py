@@ -190,6 +190,17 @@ class TinyModels(unittest.TestCase):
         self.assertEqual(refused.returncode, 1)
         self.assertIn("the rope type `yarn` is not supported", refused.stderr)
 
+    def test_without_a_prompt_generation_starts_from_the_begin_token(self):
+        self.save(transformers.LlamaConfig(**LLAMA, bos_token_id=9, eos_token_id=None))
+        self.save_tokenizer()
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.folder)
+        expected = model.generate(max_new_tokens=32, do_sample=False)[0].tolist()
+        self.assertEqual(self.script("generate").stdout.split(), [f"w{i}" for i in expected])
+        self.write_json("generation_config.json")
+        self.edit_config(bos_token_id=None)
+        with self.assertRaisesRegex(InputError, "give --prompt"):
+            language_model.begin_ids(self.folder)
+
     def test_rope_keys_take_precedence_as_in_transformers(self):
         self.save(transformers.LlamaConfig(**LLAMA, head_dim=16, rope_theta=50))
         scaling = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
