@@ -75,7 +75,8 @@ Communicator::CallRecorder::~CallRecorder() {
   if (!failed &&
       failed_passes_ != communicator_.settled_failures_.load(std::memory_order_relaxed)) {
     communicator_.settled_failures_ = failed_passes_;
-    if (communicator_.copies() > 1 && !communicator_.members().is_duplicate)
+    const bool spans_the_job = communicator_.copies() > 1 || communicator_.name() == "world";
+    if (spans_the_job && !communicator_.members().is_duplicate)
       communicator_.members().job->settled_failures = failed_passes_;
   }
   const auto waited = communicator_.options_.host->waited();
@@ -91,8 +92,20 @@ int64_t Communicator::next_number(const std::string& kind) {
 }
 
 int64_t Communicator::unsettled(int64_t failed_passes) const {
-  const int64_t over_data = copies() > 1 ? members().job->settled_failures.load() : 0;
-  return std::max<int64_t>(0, failed_passes - std::max(settled_failures_.load(), over_data));
+  const int64_t of_job = members().job ? members().job->settled_failures.load() : 0;
+  return std::max<int64_t>(0, failed_passes - std::max(settled_failures_.load(), of_job));
+}
+
+Fingerprint Communicator::fingerprint_after_failures(const CallSignature& signature) const {
+  // Copies of the model compare their counts when they average gradients. The ranks of one copy
+  // have no such moment, so they do it in each call of a layer. The program's own calls stay free,
+  // since it may use one to agree on skipping the step.
+  const bool compares = copies() == 1 && !members().is_duplicate && !signature.caller.empty();
+  const int64_t count = compares ? unsettled(signature.failed_passes) : 0;
+  if (count == 0) return signature.fingerprint();
+  CallSignature counted = signature;
+  counted.contents += concat(" after ", count, " failed passes");
+  return counted.fingerprint();
 }
 
 std::string Communicator::fail_out_of_step(const std::vector<int64_t>& counts) {

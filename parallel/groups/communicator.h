@@ -157,6 +157,8 @@ class Communicator {
             .caller = CallScope::current(),
             .failed_passes = failed_backward_passes()};
   }
+  /// The fingerprint of a call by a rank on which a backward pass has thrown.
+  Fingerprint fingerprint_after_failures(const CallSignature& signature) const;
   void finish_queued();
   /// Rethrows the current exception as a public error. For an invalid argument or a mismatch, it
   /// first communicates with the other ranks, so that all of them throw.
@@ -182,7 +184,9 @@ inline int CallContext::rank() const { return communicator.members().rank; }
 inline int CallContext::size() const { return communicator.members().size(); }
 inline Transport& CallContext::host() const { return *communicator.options_.host; }
 inline Fingerprint CallContext::fingerprint() const {
-  return communicator.options_.check_calls ? signature.fingerprint() : kUnchecked;
+  if (!communicator.options_.check_calls) return kUnchecked;
+  return signature.failed_passes == 0 ? signature.fingerprint()
+                                      : communicator.fingerprint_after_failures(signature);
 }
 
 }  // namespace shardwise::detail

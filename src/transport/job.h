@@ -29,7 +29,7 @@ struct Job {
   /// Keeps rank 0 serving the store while this rank may still need it.
   std::shared_ptr<void> store_lease;
   /// How many backward passes had thrown when this rank last completed a call with the other copies
-  /// of the model. The copies were in one step then.
+  /// of the model, or with the whole job. They were in one step then.
   std::atomic<int64_t> settled_failures = 0;
 };
 

@@ -96,6 +96,18 @@ TEST_P(Steps, AfterOneRankThrowsEveryStepIsAnError) {
   }
 }
 
+TEST_P(Steps, ATensorRankThatThrewAfterItsLastCallIsNoticed) {
+  Trainer trainer("{tensor: auto}", /*uses_ddp=*/false, /*takes_mean=*/false);
+  ASSERT_EQ(trainer.step(1, Throw::AtTheEnd), "threw");
+  ASSERT_EQ(trainer.step(2), "right");
+  const Throw on_one = rank == 0 ? Throw::AtTheEnd : Throw::Never;
+  trainer.step(3, on_one);
+  sw::barrier(trainer.groups().world());  // as a vote on skipping the step would be
+  ASSERT_EQ(trainer.step(4), "right");
+  trainer.step(5, on_one);
+  EXPECT_THAT(trainer.step(6), Mentions("backward() threw on rank 0"));
+}
+
 TEST_P(Steps, ARankThatThrewMayStillJoinTheAverageOrTellTheOthers) {
   const sw::ProcessGroupManager groups(test_layout());
   nn::Module model;
