@@ -68,6 +68,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
   std::shared_ptr<BackwardPass> begin_pass() {
     auto pass = std::make_shared<BackwardPass>(begin_round());
     current = pass;
+    watch.inspect_pass();
     detail::at_end_of_backward([self = shared_from_this(), pass] { self->finish(*pass); },
                                [self = shared_from_this(), pass] { self->abandon(*pass); });
     return pass;

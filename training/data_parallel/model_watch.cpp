@@ -1,5 +1,7 @@
 #include "training/data_parallel/model_watch.h"
 
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "util/text.h"
@@ -23,12 +25,24 @@ ModelWatch::ModelWatch(ModuleRef model, const Parameters& parameters) {
   for (Part& part : parts_) part.owners = part.module.use_count();
 }
 
+void ModelWatch::inspect_pass() {
+  const auto is_unknown_leaf = [&](const torch::autograd::Node* node) {
+    const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
+    return leaf != nullptr && !known_.contains(leaf->variable.unsafeGetTensorImpl());
+  };
+  pass_has_unknown_leaf_ =
+      std::ranges::any_of(parts_, &Part::has_lost_owner) &&
+      std::ranges::any_of(*torch::autograd::get_current_graph_task_nodes_in_graph(),
+                          is_unknown_leaf);
+}
+
 std::string ModelWatch::find_change(const std::vector<bool>& ready) const {
   for (const Part& part : parts_) {
-    // A child that has lost an owner, and that backward no longer reaches, has left the model.
-    if (part.module.use_count() < part.owners && !part.trainable.empty() &&
+    // A child has been replaced if it has lost an owner, and backward reaches other tensors
+    // instead.
+    if (pass_has_unknown_leaf_ && part.has_lost_owner() && !part.trainable.empty() &&
         std::ranges::none_of(part.trainable, [&](size_t index) { return ready[index]; })) {
-      return concat("the module `", part.path, "` was replaced or removed");
+      return concat("the module `", part.path, "` was replaced");
     }
     const auto module = part.module.lock();
     if (!module) continue;

@@ -13,6 +13,8 @@ class ModelWatch {
   ModelWatch() = default;
   ModelWatch(ModuleRef model, const Parameters& parameters);
 
+  /// Call it from inside each backward pass, before `find_change`.
+  void inspect_pass();
   /// Describes such a change, or is empty. `ready` says which parameters backward has reached.
   std::string find_change(const std::vector<bool>& ready) const;
 
@@ -22,11 +24,14 @@ class ModelWatch {
     std::weak_ptr<const torch::nn::Module> module;
     int64_t owners;
     std::vector<size_t> trainable;
+
+    bool has_lost_owner() const { return module.use_count() < owners; }
   };
 
   std::unordered_map<const c10::TensorImpl*, size_t> known_;
   /// The model itself. A model on the stack may move, so then these are its children.
   std::vector<Part> parts_;
+  bool pass_has_unknown_leaf_ = false;
 };
 
 }  // namespace shardwise::detail

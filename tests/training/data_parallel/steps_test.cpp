@@ -162,4 +162,15 @@ TEST_P(Steps, AModuleThatIsReplacedAfterWrappingIsAnError) {
   }
 }
 
+TEST_P(Steps, AnUnusedModuleWhoseHolderIsGoneHasNotBeenReplaced) {
+  const sw::ProcessGroupManager groups(test_layout());
+  nn::Module model;
+  auto body = model.register_module("body", nn::Linear(2, 1));
+  auto spare = model.register_module("spare", nn::Linear(2, 1));
+  const sw::DistributedDataParallel ddp(model, groups);
+  spare.reset();
+  body->forward(torch::ones({2})).backward();
+  EXPECT_CLOSE(body->bias.grad(), torch::ones({1}));
+}
+
 }  // namespace
