@@ -184,16 +184,14 @@ Layout read_layout(const std::string& text, const std::string& file) try {
   if (!mistake) throw;
   throw ConfigError(concat(error.what(), ". Note that line ", mistake->line, " ", mistake->remedy));
 } catch (const YAML::Exception& error) {
-  if (const auto mistake = find_typing_mistake(text, /*is_syntax_error=*/true)) {
-    throw ConfigError(
-        concat(file, ":", mistake->line, ": this is not valid YAML: the line ", mistake->remedy));
-  }
+  const auto mistake = find_typing_mistake(text, /*is_syntax_error=*/true);
   const bool is_alias = error.msg.starts_with(YAML::ErrorMsg::UNKNOWN_ANCHOR) ||
                         error.msg == YAML::ErrorMsg::ALIAS_NOT_FOUND;
   throw ConfigError(
       concat(file, ":", error.mark.line + 1, ": this is not valid YAML (", error.msg, "); ",
-             is_alias ? "`*` starts an alias, so put a pattern that starts with it in quotes"
-                      : "check the indentation, the brackets and the quotes"));
+             is_alias  ? "`*` starts an alias, so put a pattern that starts with it in quotes"
+             : mistake ? concat("line ", mistake->line, " ", mistake->remedy)
+                       : "check the indentation, the brackets and the quotes"));
 }
 
 }  // namespace

@@ -219,11 +219,13 @@ TEST(Layout, TheLimitCountsTheBytesThatAliasesRepeat) {
 }
 
 TEST(Layout, WhatAnEditorOrAWebPageLeftIsNamed) {
-  EXPECT_THAT(refusal("parallel:\n\ttensor: 2\n"), Mentions(":2:", "indented with a tab"));
+  EXPECT_THAT(refusal("parallel:\n\ttensor: 2\n"), Mentions("line 2 is indented with a tab"));
   EXPECT_THAT(refusal("parallel:\n  tensor:\u00a02\n"), Mentions("line 2", "no-break space"));
   EXPECT_THAT(refusal("parallel:\n  tensor:\u00a02\n  data: 4\n"),
-              Mentions(":2:", "no-break space"));
-  EXPECT_THAT(refusal("```yaml\nparallel:\n  tensor: 2\n```\n"), Mentions(":1:", "Markdown"));
+              Mentions("line 2 has a no-break space"));
+  EXPECT_THAT(refusal("```yaml\nparallel:\n  tensor: 2\n```\n"), Mentions("line 1 is a Markdown"));
+  EXPECT_THAT(refusal("title: \u201cmine\u201d\nparallel: {tensor: 2]\n"),
+              Mentions(":2: this is not valid YAML"));
   EXPECT_THAT(refusal("parallel: {backend: \u201cgloo\u201d}"), Mentions("curly quotes"));
   EXPECT_THAT(refusal("parallel: {tensr: 2}  # a\u00a0note"), testing::Not(Mentions("no-break")));
 }
