@@ -70,7 +70,7 @@ void check_attention(const Json& json, int64_t context) {
   // transformers takes a null here as false.
   refuse_if(json.contains("is_causal") && json["is_causal"] != true,
             "an `is_causal` other than true");
-  refuse_keys(json, {"num_kv_shared_layers"});
+  refuse_if(get<int64_t>(json, "num_kv_shared_layers", 0) != 0, "`num_kv_shared_layers`");
   if (has(json, "layer_types")) {  // it overrides the two window sizes
     for (const std::string& type : get<std::vector<std::string>>(json, "layer_types")) {
       refuse_if(type != "full_attention", "`" + type + "` in `layer_types`");
