@@ -1,8 +1,10 @@
 #include "support/process.h"
 
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <poll.h>
 #include <spawn.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,7 +15,6 @@
 
 #include "exec_arguments.h"
 #include "transport/liveness/deadline.h"
-#include "transport/network.h"
 
 namespace fs = std::filesystem;
 using shardwise::detail::Deadline;
@@ -123,9 +124,20 @@ Variables plain_rank(int rank, int size, int port) {
 }
 
 int free_port() {
-  const auto listener = shardwise::detail::listen_on("127.0.0.1", 0);
-  close(listener.descriptor);
-  return listener.port;
+  // The socket stays bound and never listens. The kernel then gives the port to no other test,
+  // while a server that asks for it by number, with SO_REUSEADDR, still gets it.
+  const int holder = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const int yes = 1;
+  setsockopt(holder, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
+  sockaddr_in address{};
+  address.sin_family = AF_INET;
+  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t length = sizeof(address);
+  if (bind(holder, generic, length) != 0 || getsockname(holder, generic, &length) != 0) {
+    throw std::runtime_error("cannot find a free port");
+  }
+  return ntohs(address.sin_port);
 }
 
 bool is_running(pid_t id) { return state_of(id) != 'Z'; }

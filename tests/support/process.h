@@ -55,7 +55,7 @@ Command operator+(Command first, const Command& second);
 
 /// The variables of one rank of a job that has no launcher.
 Variables plain_rank(int rank, int size, int port);
-/// A loopback port that was free just now.
+/// A loopback port for a server, which no other test will be given.
 int free_port();
 bool is_running(pid_t id);
 bool is_stopped(pid_t id);
