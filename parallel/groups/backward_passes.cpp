@@ -14,12 +14,16 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <thread>
 
 namespace shardwise::detail {
 namespace {
 
 std::atomic<int64_t> failures = 0;
 std::atomic<bool> latest_failed = false;
+std::atomic<int64_t> settled = 0;
+/// Whether this process holds several ranks, as threads. Its count then says nothing of any one.
+std::atomic<bool> ranks_are_threads = false;
 
 /// An outermost pass. Its final callback owns it.
 struct Pass {
@@ -51,13 +55,20 @@ class Passes {
     std::shared_ptr<Pass> pass = outermost.lock();
     const bool is_nested = pass && !pass->has_ended;
     const std::lock_guard lock(mutex);
-    note_number(id, /*counts_gaps=*/!is_nested);
+    note_number(id, /*counts_gaps=*/!is_nested && !has_several_threads_);
     if (is_nested) return pass;
     std::erase_if(live_, [](const auto& entry) { return entry.second.expired(); });
     pass = live_[id].lock();  // another device's thread may have seen it first
     if (!pass) live_[id] = pass = begin();
     outermost = pass;
     return pass;
+  }
+
+  /// If several of the program's threads run passes, a gap may be one that is only slow to start.
+  void note_thread(uint64_t forward_thread) {
+    uint64_t first = 0;
+    if (!first_thread_.compare_exchange_strong(first, forward_thread) && first != forward_thread)
+      has_several_threads_ = true;
   }
 
   std::mutex mutex;
@@ -88,30 +99,44 @@ class Passes {
 
   std::map<int, std::weak_ptr<Pass>> live_;
   std::set<int> unseen_;
+  std::atomic<uint64_t> first_thread_ = 0;
+  std::atomic<bool> has_several_threads_ = false;
 };
 
-std::unique_ptr<at::ObserverContext> before_node(const at::RecordFunction&) {
+std::unique_ptr<at::ObserverContext> before_node(const at::RecordFunction& node) {
   thread_local int last_id = -1;
   const int id = torch::autograd::get_current_graph_task_id();
-  if (id >= 0 && std::exchange(last_id, id) != id) Passes::instance().enter(id);
+  if (id < 0 || std::exchange(last_id, id) == id) return nullptr;
+  Passes::instance().note_thread(node.forwardThreadId());
+  Passes::instance().enter(id);
   return nullptr;
 }
 
 }  // namespace
 
-void watch_backward_passes() {
+void watch_backward_passes(int rank) {
+  static const std::pair first(std::this_thread::get_id(), rank);
+  if (first.first != std::this_thread::get_id() && first.second != rank) ranks_are_threads = true;
   [[maybe_unused]] static const auto observer = at::addGlobalCallback(
       at::RecordFunctionCallback(before_node).scopes({at::RecordScope::BACKWARD_FUNCTION}));
 }
 
-int64_t failed_backward_passes() { return failures.load(std::memory_order_relaxed); }
+int64_t failed_backward_passes() {
+  return ranks_are_threads.load(std::memory_order_relaxed)
+             ? 0
+             : failures.load(std::memory_order_relaxed);
+}
+
+void settle_backward_passes(int64_t failed) { settled = std::max(settled.load(), failed); }
+
+int64_t settled_backward_passes() { return settled; }
 
 int64_t count_failed_backward_passes() {
   if (Passes::instance().newest >= 0 && torch::autograd::get_current_graph_task_id() < 0) {
     const c10::InferenceMode not_inference(false);
     at::zeros({}).requires_grad_().backward();
   }
-  return failures;
+  return failed_backward_passes();
 }
 
 bool latest_backward_pass_failed() { return latest_failed; }

@@ -9,10 +9,15 @@
 namespace shardwise::detail {
 
 /// Starts following them, for the rest of the process. Later calls do nothing.
-void watch_backward_passes();
+void watch_backward_passes(int rank);
 
 /// How many have thrown. One that threw before its first node counts only once another has started.
 int64_t failed_backward_passes();
+
+/// Records that the job's ranks were in one step after `failed` passes had thrown here, because a
+/// call with the other copies of the model, or with the whole job, has completed.
+void settle_backward_passes(int64_t failed);
+int64_t settled_backward_passes();
 /// The same, with such a pass included at once. It runs a tiny pass to find out.
 int64_t count_failed_backward_passes();
 /// Whether the latest pass is one of them.

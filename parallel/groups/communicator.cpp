@@ -77,7 +77,7 @@ Communicator::CallRecorder::~CallRecorder() {
     communicator_.settled_failures_ = failed_passes_;
     const bool spans_the_job = communicator_.copies() > 1 || communicator_.name() == "world";
     if (spans_the_job && !communicator_.members().is_duplicate)
-      communicator_.members().job->settled_failures = failed_passes_;
+      settle_backward_passes(failed_passes_);
   }
   const auto waited = communicator_.options_.host->waited();
   if (waited != communicator_.counted_wait_) {
@@ -92,8 +92,8 @@ int64_t Communicator::next_number(const std::string& kind) {
 }
 
 int64_t Communicator::unsettled(int64_t failed_passes) const {
-  const int64_t of_job = members().job ? members().job->settled_failures.load() : 0;
-  return std::max<int64_t>(0, failed_passes - std::max(settled_failures_.load(), of_job));
+  return std::max<int64_t>(
+      0, failed_passes - std::max(settled_failures_.load(), settled_backward_passes()));
 }
 
 Fingerprint Communicator::fingerprint_after_failures(const CallSignature& signature) const {

@@ -68,7 +68,7 @@ struct ProcessGroupManager::State {
     detail::Rendezvous rendezvous(store, info);
     job = rendezvous.job();
     job->master_address = launch.master_address;
-    detail::watch_backward_passes();
+    detail::watch_backward_passes(launch.rank);
     if (rank_0_serves) job->store_lease = detail::lease_store(*job, launch.size);
     connect(*grid, rendezvous, detail::uses_nccl(layout, device, gpus));
     if (device.is_cpu()) compare_threads(threads, rendezvous);

@@ -28,9 +28,6 @@ struct Job {
   std::string master_address;
   /// Keeps rank 0 serving the store while this rank may still need it.
   std::shared_ptr<void> store_lease;
-  /// How many backward passes had thrown when this rank last completed a call with the other copies
-  /// of the model, or with the whole job. They were in one step then.
-  std::atomic<int64_t> settled_failures = 0;
 };
 
 /// A group's ranks, and this rank's index among them.

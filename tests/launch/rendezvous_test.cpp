@@ -129,4 +129,26 @@ TEST(OwnStore, ThreadsCanBeRanks) {
   EXPECT_THROW(sw::ProcessGroupManager({}, store, 3, 3), sw::ConfigError);
 }
 
+TEST(OwnStore, ThreadsThatTrainDoNotTakeEachOthersPassesForFailedOnes) {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  const auto rank_main = [&](int rank) {
+    const sw::ProcessGroupManager groups({.tensor = 2, .device = "cpu"}, store, rank, 2);
+    const Tensor x = torch::zeros({}).requires_grad_();
+    for (int step = 0; step < 3; ++step) {
+      const Tensor loss = sw::copy_to(x, groups.tensor());
+      // Rank 1 starts its pass first, but reaches its first node last.
+      const auto pause = [](int milliseconds) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+      };
+      if (rank == 1) loss.register_hook([&](const Tensor&) { pause(100); });
+      if (rank == 0) pause(50);
+      loss.backward();
+    }
+    return x.grad().item<float>();
+  };
+  auto other = std::async(std::launch::async, rank_main, 1);
+  EXPECT_EQ(rank_main(0), 6);
+  EXPECT_EQ(other.get(), 6);
+}
+
 }  // namespace

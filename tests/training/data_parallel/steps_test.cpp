@@ -55,7 +55,11 @@ class Trainer {
   std::optional<sw::DistributedDataParallel> ddp_;
 };
 
-using Steps = OnEachGroup;
+class Steps : public OnEachGroup {
+ protected:
+  // The count of failed passes is the process's, so the other tests' groups must be told too.
+  void TearDown() override { sw::barrier(world()); }
+};
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Steps);
 INSTANTIATE_ON(Steps, std::vector<std::string>(world().size() > 1 ? 1 : 0, "world"));
 
@@ -126,6 +130,15 @@ TEST_P(Steps, ARankThatThrewMayStillJoinTheAverageOrTellTheOthers) {
   backward(false);
   sw::sync_gradients(model, groups);
   EXPECT_CLOSE(weight.grad(), values({size}));
+}
+
+TEST_P(Steps, AVoteInOneManagerCountsForAnother) {
+  Trainer first("{}", /*uses_ddp=*/false, /*takes_mean=*/false);
+  Trainer second("{tensor: auto}", /*uses_ddp=*/false, /*takes_mean=*/false);
+  second.step(1, rank == 0 ? Throw::AtTheEnd : Throw::Never);
+  sw::barrier(second.groups().world());
+  EXPECT_EQ(first.step(2), "right");
+  EXPECT_EQ(second.step(2), "right");
 }
 
 TEST_P(Steps, ANestedPassThatComesFirstOnOneRankIsPartOfTheOuterOne) {
