@@ -25,6 +25,13 @@ struct SumHook {
   };
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter;  // which owns this
   std::vector<Sum> sums = {};
+  bool averages_copies = false;
+
+  int copies() const {
+    int product = 1;
+    for (const Sum& sum : sums) product *= sum.group.communicator().copies();
+    return product;
+  }
 
   at::TensorBase operator()(const at::TensorBase& arriving) const {
     at::Tensor gradient = arriving.defined()
@@ -32,16 +39,13 @@ struct SumHook {
                               : at::zeros_like(at::Tensor(parameter.lock()).detach());
     // A 16-bit gradient is rounded once, however many steps it takes.
     const auto dtype = gradient.scalar_type();
-    if (sums.size() > 1 || sums[0].group.communicator().copies() > 1) {
-      gradient = gradient.to(at::toOpMathType(dtype));
-    }
+    const int divisor = averages_copies ? copies() : 1;
+    if (sums.size() > 1 || divisor > 1) gradient = gradient.to(at::toOpMathType(dtype));
     for (const auto& [group, label] : sums) {
       const CallScope caller(label.text());
       gradient = gradient.is_sparse() ? sparse_sum(gradient, group) : reduce_from(gradient, group);
-      if (const int copies = group.communicator().copies(); copies > 1)
-        gradient = gradient / copies;
     }
-    return gradient.to(dtype);
+    return (divisor > 1 ? gradient / divisor : gradient).to(dtype);
   }
 };
 
@@ -67,6 +71,14 @@ SumHook& hook_of(const at::Tensor& parameter) {
 }
 
 }  // namespace
+
+void average_sum_over_data(const at::Tensor& parameter) {
+  SumHook* const hook = find_hook(parameter);
+  if (hook == nullptr || hook->averages_copies || hook->copies() == 1) return;
+  hook->averages_copies = true;
+  const c10::NoGradGuard no_grad;
+  if (parameter.grad().defined()) parameter.mutable_grad().div_(hook->copies());
+}
 
 bool is_summed(const at::Tensor& parameter) { return find_hook(parameter) != nullptr; }
 

@@ -8,12 +8,16 @@
 
 namespace shardwise::detail {
 
-/// Hooks `parameter`, so that each gradient is summed over the model axes of `group` before it is
-/// accumulated. If the group spans `data`, the gradient is averaged over that, so `sync_gradients`
-/// changes it no further. A frozen parameter is hooked too. No axis is summed twice: if one group
-/// contains another, only the larger is kept. `owner` and `name` form the all-reduce's label.
+/// Hooks `parameter`, so that each gradient is summed over `group` before it is accumulated. A
+/// frozen parameter is hooked too. No axis is summed twice: if one group contains another, only the
+/// larger is kept. `owner` and `name` form the all-reduce's label.
 void sum_gradients_over(const at::Tensor& parameter, const Group& group, const std::string& owner,
                         const std::string& name);
+
+/// If the parameter's sum spans `data`, makes it a mean along that axis, for the present gradient
+/// and all later ones. Until this is called, nothing says that the ranks of `data` hold copies of
+/// the model: a program may split one model over `world`. A second call does nothing.
+void average_sum_over_data(const at::Tensor& parameter);
 
 bool is_summed(const at::Tensor& parameter);
 

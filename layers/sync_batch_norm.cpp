@@ -49,6 +49,8 @@ void SyncBatchNormImpl::share_parameters() {
   if (!options.affine() || group_.communicator().copies() == group_.size()) return;
   detail::sum_gradients_over(weight, group_, "SyncBatchNorm", "weight");
   detail::sum_gradients_over(bias, group_, "SyncBatchNorm", "bias");
+  detail::average_sum_over_data(weight);
+  detail::average_sum_over_data(bias);
 }
 
 void SyncBatchNormImpl::pretty_print(std::ostream& stream) const {

@@ -15,6 +15,7 @@
 
 #include <mutex>
 
+#include "layers/gradient_sum.h"
 #include "layers/model/model_copies.h"
 #include "parallel/collectives/duplicate_group.h"
 #include "parallel/groups/communicator.h"
@@ -213,6 +214,7 @@ DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessG
   }
   detail::check_same_model(parameters, groups.data());
   detail::tell_dropouts_their_copy(model, groups.data());
+  for (const auto& entry : parameters) detail::average_sum_over_data(entry.tensor);
 
   // The buckets need their own communicator, because one rank may start a bucket before a call that
   // the model makes on `data`, and another rank after it.

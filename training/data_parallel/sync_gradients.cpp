@@ -1,3 +1,4 @@
+#include "layers/gradient_sum.h"
 #include "layers/model/model_copies.h"
 #include "parallel/groups/call_signature.h"
 #include "shardwise/training/gradients.h"
@@ -12,7 +13,10 @@ void sync_gradients(ModuleRef model, const ProcessGroupManager& groups) {
   detail::tell_dropouts_their_copy(model, groups.data());
   std::vector<detail::GradientKind> local;
   local.reserve(parameters.size());
-  for (const auto& entry : parameters) local.push_back(detail::gradient_kind(entry.tensor));
+  for (const auto& entry : parameters) {
+    detail::average_sum_over_data(entry.tensor);
+    local.push_back(detail::gradient_kind(entry.tensor));
+  }
   detail::average_gradients(
       parameters, detail::agree_on_step({local}, groups.data()).greatest.kinds, groups.data());
 }

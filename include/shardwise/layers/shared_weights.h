@@ -44,7 +44,7 @@ class SharedWeightsImpl : public Stock {
 
 /// Wraps a module whose weights are replicated, but whose input differs across a model axis, such
 /// as sequence shards or image tiles. Each weight's gradient is all-reduced over the group during
-/// backward: summed over model axes, and averaged over `data`. The parameters keep their names.
+/// backward. The parameters keep their names.
 ///
 /// Every rank must run it, on an empty tensor if need be. It suits modules that treat each token or
 /// pixel independently. If a parameter is also used on replicated input, use `copy_to` instead.

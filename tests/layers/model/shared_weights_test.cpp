@@ -15,12 +15,10 @@ TORCH_MODULE(Scale);
 
 class Shared : public OnEachGroup {
  protected:
-  /// The gradient after a pass over this rank's rows, of which there may be none. The loss is the
-  /// sum over all ranks.
+  /// The gradient after a pass over this rank's rows, of which there may be none.
   template <typename Module>
   Tensor gradient_of(Module&& module) const {
-    const Tensor y = module->forward(sw::split_to(values({{1, 2}, {3, 4}}), 0, group));
-    sw::mean(y.sum(), sw::StepCount{1}, group).backward();
+    module->forward(sw::split_to(values({{1, 2}, {3, 4}}), 0, group)).sum().backward();
     return module->parameters().at(0).grad();
   }
 };
@@ -34,16 +32,25 @@ TEST_P(Shared, GradientsAreSummedAsTheyArrive) {
 }
 
 TEST_P(Shared, AveragingOverDataLeavesTheOneProcessGradient) {
-  sw::SharedWeights<Scale> scale(Scale(), group);
-  gradient_of(scale);
-  sw::sync_gradients(scale, shared_groups());
-  EXPECT_SAME(scale->weight.grad(), values({4, 6}));
+  for (const bool uses_ddp : {false, true}) {
+    sw::SharedWeights<Scale> scale(Scale(), group);
+    std::optional<sw::DistributedDataParallel> ddp;
+    if (uses_ddp) ddp.emplace(scale, shared_groups());
+    for (int passes = 1; passes <= 3; ++passes) {
+      const Tensor y = scale(sw::split_to(values({{1, 2}, {3, 4}}), 0, group));
+      sw::mean(y.sum(), sw::StepCount{1}, group).backward();
+      if (passes == 1 && !uses_ddp) continue;
+      if (!uses_ddp) sw::sync_gradients(scale, shared_groups());
+      EXPECT_SAME(scale->weight.grad(), values({4, 6}) * passes);
+    }
+  }
 }
 
 TEST(SharedWeights, AHalfGradientWhoseMeanOverDataFitsDoesNotOverflow) {
   const sw::ProcessGroupManager groups(test_layout());
   sw::SharedWeights<Scale> scale(Scale(), groups.world());
   scale->to(torch::kHalf);
+  const sw::DistributedDataParallel ddp(scale, groups);
   const Tensor large = values({60000, 60000}).to(torch::kHalf);
   scale(large).backward(torch::ones_like(large));
   EXPECT_SAME(scale->weight.grad(), large);
@@ -89,8 +96,7 @@ TEST_P(Shared, SparseGradientsAreSummed) {
   sw::SharedWeights<nn::Embedding> table(nn::Embedding(nn::EmbeddingOptions(3, 1).sparse(true)),
                                          group);
   table->to(doubles().device(), torch::kDouble);
-  const Tensor rows = table(sw::split_to(values({2, 0, 2}).to(torch::kLong), 0, group));
-  sw::mean(rows.sum(), sw::StepCount{1}, group).backward();
+  table(sw::split_to(values({2, 0, 2}).to(torch::kLong), 0, group)).sum().backward();
   EXPECT_TRUE(table->weight.grad().is_sparse());
   EXPECT_SAME(table->weight.grad().to_dense(), values({{1}, {0}, {2}}));
 }
