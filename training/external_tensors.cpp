@@ -5,6 +5,7 @@
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 
+#include "memory/pooled_tensor.h"
 #include "shardwise/errors.h"
 #include "util/text.h"
 
@@ -62,13 +63,13 @@ std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& c
   return context;
 }
 
+void note_result_for_all(const at::Tensor& x) {
+  for (auto* recorder : recorders) recorder->note_result(x);
+}
+
 void after_operator(const at::RecordFunction& call, at::ObserverContext* context) {
   if (context == nullptr) return;
-  for (const c10::IValue& output : call.outputs()) {
-    for_each_tensor_in(output, [](const at::Tensor& x) {
-      for (auto* recorder : recorders) recorder->note_result(x);
-    });
-  }
+  for (const c10::IValue& output : call.outputs()) for_each_tensor_in(output, note_result_for_all);
 }
 
 }  // namespace
@@ -77,7 +78,7 @@ void ExternalTensors::note_argument(const at::Tensor& x, bool is_written) {
   if (made_.contains(storage_of(x)) || x.is_inference()) return;
   auto use = uses_.find(storage_of(x));
   if (use == uses_.end()) {
-    // A collective's result comes from no operator.
+    // An async collective's result comes from another thread.
     if (graph_->made(x)) return void(made_.insert(storage_of(x)));
     const auto& counter = x.unsafeGetTensorImpl()->version_counter();
     use = uses_
@@ -105,13 +106,16 @@ std::vector<at::Tensor> ExternalTensors::record(
                                        .needsInputs(true)
                                        .needsOutputs(true)
                                        .scopes({at::RecordScope::FUNCTION}));
+    observe_new_tensors(note_result_for_all);
   }
   graph_ = &graph;
   recorders.push_back(this);
   const auto stop = c10::make_scope_exit([&] {
     recorders.pop_back();
-    if (observer) at::removeCallback(*observer);
     made_ = {};
+    if (!observer) return;
+    at::removeCallback(*observer);
+    observe_new_tensors(nullptr);
   });
   std::vector<at::Tensor> outputs = function();
   if (changed_a_graph_) {

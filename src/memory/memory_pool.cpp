@@ -29,6 +29,7 @@ PagePool& pooled_pages() {
 }
 
 std::atomic<int> live_memory_pools = 0;
+thread_local void (*new_tensor_observer)(const at::Tensor&) = nullptr;
 
 template <bool kAlwaysPools>
 struct PoolAllocator final : c10::Allocator {
@@ -62,10 +63,14 @@ struct PoolAllocator final : c10::Allocator {
 at::Tensor new_like(const at::Tensor& like, at::IntArrayRef shape) {
   if (!like.is_cpu()) return at::empty(shape, like.options());
   // This bypasses the dispatcher, whose overhead is significant for a small collective.
-  return at::detail::empty_generic(shape, PoolAllocator<true>::instance(),
-                                   c10::DispatchKeySet(c10::DispatchKey::CPU), like.scalar_type(),
-                                   std::nullopt);
+  at::Tensor made = at::detail::empty_generic(shape, PoolAllocator<true>::instance(),
+                                              c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                              like.scalar_type(), std::nullopt);
+  if (new_tensor_observer != nullptr) new_tensor_observer(made);
+  return made;
 }
+
+void observe_new_tensors(void (*observer)(const at::Tensor&)) { new_tensor_observer = observer; }
 
 }  // namespace detail
 

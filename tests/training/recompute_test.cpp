@@ -166,6 +166,19 @@ TEST(RecomputeAlone, ASecondRunThatWouldDifferIsRefused) {
   EXPECT_THAT(error_of<sw::Error>([&] { loss.backward(); }), Mentions("retain_graph"));
 }
 
+TEST_P(Recompute, ACollectivesResultBelongsToTheFunction) {
+  const Tensor x = values({1, 2}).requires_grad_();
+  Tensor kept;
+  const auto function = [&](const Tensor& input) {
+    kept = sw::all_gather(input, 0, group);
+    return input.sin() + kept.sum();
+  };
+  const Tensor y = sw::recompute(function, x);
+  kept.zero_();
+  y.sum().backward();
+  EXPECT_CLOSE(x.grad(), x.cos());
+}
+
 TEST_P(Recompute, ASequenceParallelColumnKeepsOnlyItsShard) {
   sw::ColumnParallelLinear column(sw::ColumnParallelLinearOptions(3, 5).sequence_dim(0), group);
   const Tensor x = torch::ones({2, 3}, torch::requires_grad());
