@@ -4,6 +4,7 @@
 #include <ATen/core/function_schema.h>
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include "memory/pooled_tensor.h"
 #include "shardwise/errors.h"
@@ -34,6 +35,11 @@ const c10::StorageImpl* storage_of(const at::Tensor& x) {
 
 at::Tensor as_bytes(const c10::Storage& storage) {
   return at::empty({0}, at::dtype(at::kByte).device(storage.device())).set_(storage);
+}
+
+size_t count_hooks(const at::Tensor& x) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(x);
+  return meta != nullptr && meta->cpp_hooks_list_ ? meta->cpp_hooks_list_->size() : 0;
 }
 
 template <typename Visit>
@@ -86,6 +92,7 @@ void ExternalTensors::note_argument(const at::Tensor& x, bool is_written) {
                                           counter.current_version(), at::DimVector(x.sizes())})
               .first;
   }
+  if (x.requires_grad()) with_gradients_.try_emplace(x.unsafeGetTensorImpl(), x.getIntrusivePtr());
   if (!is_written || use->second.bytes_before.defined()) return;
   changed_a_graph_ |= x.requires_grad() && c10::GradMode::is_enabled();
   use->second.bytes_before = as_bytes(x.storage()).clone();
@@ -139,7 +146,14 @@ void ExternalTensors::rewound(const std::function<void()>& action) const {
     uint32_t version;
   };
   std::vector<Present> presents;
+  std::vector<std::pair<at::Tensor, size_t>> hooked;
+  for (const auto& entry : with_gradients_) {
+    const at::Tensor x(entry.second.lock());
+    if (const size_t hooks = x.defined() ? count_hooks(x) : 0) hooked.emplace_back(x, hooks);
+  }
   const auto restore = c10::make_scope_exit([&] {
+    for (const auto& [x, hooks] : hooked)
+      torch::autograd::impl::get_autograd_meta(x)->cpp_hooks_list_->resize(hooks);
     for (Present& present : presents) {
       present.bytes.copy_(present.values);
       present.counter.set_version(present.version);

@@ -20,7 +20,8 @@ class ExternalTensors {
                                  const Subgraph& graph);
 
   /// Calls `action` while the tensors that the function wrote to have the values that it found, and
-  /// then puts today's values back. Throws if a tensor that it only read has changed since.
+  /// then puts today's values back. Hooks that it gives the tensors are removed, since the first
+  /// run has added them already. Throws if a tensor that it only read has changed since.
   void rewound(const std::function<void()>& action) const;
 
   /// For the observer: an operator is about to use `x`, or has returned it.
@@ -38,6 +39,9 @@ class ExternalTensors {
   };
 
   std::unordered_map<const c10::StorageImpl*, Use> uses_;
+  std::unordered_map<const c10::TensorImpl*,
+                     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>>
+      with_gradients_;
   // These are used only while recording.
   const Subgraph* graph_ = nullptr;
   std::unordered_set<const c10::StorageImpl*> made_;

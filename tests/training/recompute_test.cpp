@@ -135,6 +135,19 @@ TEST(RecomputeAlone, CarriesTheDropoutScopeIntoBackward) {
   EXPECT_SAME(x.grad(), y);
 }
 
+TEST(RecomputeAlone, AHookThatTheFunctionAddsRunsOnce) {
+  const Tensor x = values({1, 2}).requires_grad_();
+  const Tensor weight = values({3, 4}).requires_grad_();
+  const auto function = [&](const Tensor& input) {
+    input.register_hook([](const Tensor& gradient) { return -gradient; });
+    weight.register_hook([](const Tensor& gradient) { return gradient * 10; });
+    return input * weight;
+  };
+  sw::recompute(function, x * 1).sum().backward();
+  EXPECT_SAME(x.grad(), values({-3, -4}));
+  EXPECT_SAME(weight.grad(), values({10, 20}));
+}
+
 TEST(RecomputeAlone, ASecondRunThatWouldDifferIsRefused) {
   struct Batch {
     Tensor hidden, mask;
