@@ -114,8 +114,11 @@ bool samples_agree(const at::Tensor& first, const at::Tensor& second) {
   const double tolerance = !first.is_cpu() && first.element_size() == 2 ? 2e-2 : 1e-5;
   const auto wide = first.is_complex() ? at::kComplexDouble : at::kDouble;
   const at::Tensor expected = first.to(at::kCPU, wide);
-  const auto largest = expected.abs().nan_to_num(0, 0).max().item<double>();
-  return second.to(at::kCPU, wide).allclose(expected, 0, tolerance * largest, /*equal_nan=*/true);
+  // A value near zero rounds as the others do. But a mask's -1e9 must not set the scale for all.
+  const at::Tensor sizes = std::get<0>(at::_unique(expected.abs().nan_to_num(0, 0)));
+  const double scale = std::min(sizes.max().item<double>(), 10 * sizes.median().item<double>());
+  return second.to(at::kCPU, wide)
+      .allclose(expected, tolerance, tolerance * scale, /*equal_nan=*/true);
 }
 
 }  // namespace shardwise::detail

@@ -171,6 +171,11 @@ TEST(RecomputeAlone, ASecondRunThatWouldDifferIsRefused) {
   EXPECT_THAT(refusal([&] { model->parameters()[1].set_requires_grad(false); }), differs);
   EXPECT_THAT(refusal([&] { model->eval(); }), differs);
 
+  const auto masked = [&](const Tensor& x) { return (x * scale).masked_fill(x > 2, -1e9); };
+  const Tensor scores = sw::recompute(masked, torch::arange(9.0).requires_grad_());
+  scale = 3;
+  EXPECT_THAT(error_of<sw::Error>([&] { scores.sum().backward(); }), differs);
+
   batch.hidden = torch::ones({2}, torch::requires_grad()) * 2;
   const auto in_place = [](const Batch& given) { return given.hidden.mul_(2); };
   EXPECT_THAT(error_of<sw::Error>([&] { sw::recompute(in_place, batch); }), Mentions("in place"));
