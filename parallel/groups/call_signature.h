@@ -32,6 +32,8 @@ struct CallSignature {
   std::string invalid_argument = {};
   /// How many backward passes had thrown when the call was made. It is not compared.
   int64_t failed_passes = 0;
+  /// Whether the latest pass is one of them, so that the rank has not gone on to another step.
+  bool latest_pass_failed = false;
 
   /// Never `kUnchecked`.
   Fingerprint fingerprint() const;

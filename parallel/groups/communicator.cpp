@@ -60,7 +60,9 @@ Communicator::CallRecorder::CallRecorder(Communicator& communicator, const CallS
                                          int64_t bytes)
     : communicator_(communicator),
       span_(signature.operation, communicator.name(), bytes),
-      failed_passes_(signature.failed_passes) {
+      passes_to_settle_(signature.failed_passes > 0 && communicator.shows_same_step(signature)
+                            ? signature.failed_passes
+                            : 0) {
   // A failed job's log stays as it was, for the other ranks' reports.
   if (communicator.detector_ == nullptr || communicator.detector_->failed()) return;
   log_id_ = communicator.members().job->calls->begin(communicator.name(), ++communicator.calls_,
@@ -72,13 +74,7 @@ Communicator::CallRecorder::CallRecorder(Communicator& communicator, const CallS
 Communicator::CallRecorder::~CallRecorder() {
   if (log_id_ == 0) return;
   if (!communicator_.detector_->failed()) communicator_.members().job->calls->end(log_id_, failed);
-  if (!failed &&
-      failed_passes_ != communicator_.settled_failures_.load(std::memory_order_relaxed)) {
-    communicator_.settled_failures_ = failed_passes_;
-    const bool spans_the_job = communicator_.copies() > 1 || communicator_.name() == "world";
-    if (spans_the_job && !communicator_.members().is_duplicate)
-      settle_backward_passes(failed_passes_);
-  }
+  if (!failed && passes_to_settle_ > 0) communicator_.settle(passes_to_settle_);
   const auto waited = communicator_.options_.host->waited();
   if (waited != communicator_.counted_wait_) {
     communicator_.counters()->waited +=
@@ -96,12 +92,28 @@ int64_t Communicator::unsettled(int64_t failed_passes) const {
       0, failed_passes - std::max(settled_failures_.load(), settled_backward_passes()));
 }
 
+void Communicator::settle(int64_t failed_passes) {
+  settled_failures_ = failed_passes;
+  const bool spans_the_job = copies() > 1 || members().size() == members().job->size;
+  if (spans_the_job && !members().is_duplicate) settle_backward_passes(failed_passes);
+}
+
+// Copies of the model compare their counts when they average gradients. The ranks of one copy have
+// no such moment, so they do it in each call of a layer. The program's own calls stay free, since
+// it may use one to agree on skipping the step.
+bool Communicator::compares_failures(const CallSignature& signature) const {
+  return copies() == 1 && !members().is_duplicate && !signature.caller.empty();
+}
+
+// Once a rank has begun another pass, its call may be paired with the same call of the others'
+// previous step. That proves nothing, unless the counts are compared.
+bool Communicator::shows_same_step(const CallSignature& signature) const {
+  return compares_failures(signature) ||
+         unsettled(signature.failed_passes - (signature.latest_pass_failed ? 1 : 0)) == 0;
+}
+
 Fingerprint Communicator::fingerprint_after_failures(const CallSignature& signature) const {
-  // Copies of the model compare their counts when they average gradients. The ranks of one copy
-  // have no such moment, so they do it in each call of a layer. The program's own calls stay free,
-  // since it may use one to agree on skipping the step.
-  const bool compares = copies() == 1 && !members().is_duplicate && !signature.caller.empty();
-  const int64_t count = compares ? unsettled(signature.failed_passes) : 0;
+  const int64_t count = compares_failures(signature) ? unsettled(signature.failed_passes) : 0;
   if (count == 0) return signature.fingerprint();
   CallSignature counted = signature;
   counted.contents += concat(" after ", count, " failed passes");

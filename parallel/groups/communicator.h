@@ -93,6 +93,8 @@ class Communicator {
 
   /// How many of `failed_passes` threw since this rank was last known to be in step with the group.
   int64_t unsettled(int64_t failed_passes) const;
+  /// Records that this rank was in step with the group after `failed_passes` had thrown.
+  void settle(int64_t failed_passes);
   /// Ends the job, because the ranks are in different training steps. `counts` has each member's
   /// `unsettled`. Returns the explanation.
   std::string fail_out_of_step(const std::vector<int64_t>& counts);
@@ -133,7 +135,7 @@ class Communicator {
    private:
     Communicator& communicator_;
     TraceSpan span_;
-    int64_t failed_passes_;
+    int64_t passes_to_settle_;
     uint64_t log_id_ = 0;  // 0 if the call is not logged, as in a group of one
   };
 
@@ -153,10 +155,16 @@ class Communicator {
   }
 
   static CallSignature signature_for(std::string_view operation) {
+    const int64_t failed = failed_backward_passes();
     return {.operation = operation,
             .caller = CallScope::current(),
-            .failed_passes = failed_backward_passes()};
+            .failed_passes = failed,
+            .latest_pass_failed = failed > 0 && latest_backward_pass_failed()};
   }
+  /// Whether the ranks compare their counts of failed passes in this call.
+  bool compares_failures(const CallSignature& signature) const;
+  /// Whether the call's success shows that this rank is in the same step as the others.
+  bool shows_same_step(const CallSignature& signature) const;
   /// The fingerprint of a call by a rank on which a backward pass has thrown.
   Fingerprint fingerprint_after_failures(const CallSignature& signature) const;
   void finish_queued();

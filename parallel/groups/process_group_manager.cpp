@@ -67,12 +67,14 @@ struct ProcessGroupManager::State {
     const int threads = at::get_num_threads();
     detail::Rendezvous rendezvous(store, info);
     job = rendezvous.job();
+    job->size = launch.size;
     job->master_address = launch.master_address;
     detail::watch_backward_passes(launch.rank);
     if (rank_0_serves) job->store_lease = detail::lease_store(*job, launch.size);
     connect(*grid, rendezvous, detail::uses_nccl(layout, device, gpus));
     if (device.is_cpu()) compare_threads(threads, rendezvous);
     rendezvous.finish();
+    detail::settle_backward_passes(detail::failed_backward_passes());  // all ranks start afresh
     const bool needs_store = std::any_of(groups.begin(), groups.end(), [](const auto& entry) {
       return entry.second.size() > 1 && entry.second.backend() != "shm";
     });

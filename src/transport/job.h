@@ -28,6 +28,8 @@ struct Job {
   std::string master_address;
   /// Keeps rank 0 serving the store while this rank may still need it.
   std::shared_ptr<void> store_lease;
+  /// The number of ranks.
+  int size = 0;
 };
 
 /// A group's ranks, and this rank's index among them.

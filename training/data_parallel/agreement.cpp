@@ -27,8 +27,9 @@ Agreement agree_on_step(const StepState& mine, const Group& data,
                         const std::function<void()>& poll) {
   const CallScope caller("which parameters have gradients");
   // A rank that comes here straight after its pass threw is still in the same step as the others.
-  const int64_t failures = data.communicator().unsettled(failed_backward_passes() -
-                                                         (latest_backward_pass_failed() ? 1 : 0));
+  const int64_t failed_passes = failed_backward_passes();
+  const int64_t failures =
+      data.communicator().unsettled(failed_passes - (latest_backward_pass_failed() ? 1 : 0));
   std::vector<int64_t> numbers = {failures, -failures, mine.bucket_rounds, -mine.bucket_rounds,
                                   mine.model_changed ? 1 : 0};
   for (const GradientKind kind : mine.kinds) numbers.push_back(static_cast<int64_t>(kind));
@@ -42,6 +43,7 @@ Agreement agree_on_step(const StepState& mine, const Group& data,
     throw MismatchError("gradients were not averaged: " +
                         data.communicator().fail_out_of_step({counts, counts + each.numel()}));
   }
+  data.communicator().settle(failed_passes);
   Agreement agreed{{{}, all[kRounds], all[kModelChanged] != 0},
                    all[kRounds] != -all[kNegatedRounds]};
   for (size_t i = kFirstKind; i < numbers.size(); ++i) {

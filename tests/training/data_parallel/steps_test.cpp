@@ -31,6 +31,7 @@ class Trainer {
            sw::reduce_from(sw::copy_to(y, tensor()), tensor()) / tensor().size() * first_);
     y = at(Throw::BeforeAnyGradient, y * last_).sum();
     at(Throw::OnTheLoss, takes_mean_ ? sw::mean(y, 1, groups_.data()) : y).backward();
+    if (logs_loss) sw::all_reduce(y.detach(), groups_.data());
     if (!ddp_) sw::sync_gradients(model_, groups_);
     return first_.grad().item<double>() == number && last_.grad().item<double>() == number
                ? "right"
@@ -43,6 +44,8 @@ class Trainer {
 
   const sw::ProcessGroupManager& groups() const { return groups_; }
   const nn::Module& model() const { return model_; }
+
+  bool logs_loss = false;
 
  private:
   const sw::Group& tensor() const { return groups_.tensor(); }
@@ -57,8 +60,8 @@ class Trainer {
 
 class Steps : public OnEachGroup {
  protected:
-  // The count of failed passes is the process's, so the other tests' groups must be told too.
-  void TearDown() override { sw::barrier(world()); }
+  // The count of failed passes is the process's. A new manager clears it for the other tests.
+  void TearDown() override { const sw::ProcessGroupManager afresh(test_layout()); }
 };
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Steps);
 INSTANTIATE_ON(Steps, std::vector<std::string>(world().size() > 1 ? 1 : 0, "world"));
@@ -98,6 +101,12 @@ TEST_P(Steps, AfterOneRankThrowsEveryStepIsAnError) {
       sw::barrier(group);
     }
   }
+}
+
+TEST_P(Steps, ACallOfTheNextStepDoesNotPassForAnAgreementToSkip) {
+  Trainer trainer("{}", /*uses_ddp=*/false, /*takes_mean=*/false);
+  trainer.logs_loss = true;
+  expect_only_errors_after_a_throw(trainer, Throw::Midway);
 }
 
 TEST_P(Steps, ATensorRankThatThrewAfterItsLastCallIsNoticed) {
