@@ -82,7 +82,6 @@ void check_replicas_agree(const Tensor& reports, const ProcessGroupManager& grou
   const auto table = reports.accessor<double, 2>();
   for (int64_t index = 0; index < std::ssize(groups.axes()); ++index) {
     const Group& axis = groups.axes()[index];
-    if (axis.name() == "data") continue;
     const int stride = axis.ranks()[1] - axis.ranks()[0];
     for (int rank = 0; rank < groups.world().size(); ++rank) {
       const int first = rank - rank / stride % axis.size() * stride;
@@ -93,7 +92,9 @@ void check_replicas_agree(const Tensor& reports, const ProcessGroupManager& grou
           "clip_grad_norm: ranks ", first, " and ", rank, " have different gradients for ",
           "parameters that are not split over '", axis.name(), "', so the model has no one norm. ",
           "If they hold different parts of the model, declare the placements with sw::Sharded. If ",
-          "not, copy_to or SharedWeights is missing, and verify says where."));
+          "not, ",
+          axis.name() == "data" ? "call sync_gradients before clipping."
+                                : "copy_to or SharedWeights is missing, and verify says where."));
     }
   }
 }

@@ -108,6 +108,9 @@ TEST_P(Stages, RanksThatHoldDifferentModelsGetAnError) {
   alike.register_parameter("weight", values({1})).mutable_grad() = values({1 + rank});
   EXPECT_THAT(error_of<sw::MismatchError>([&] { sw::clip_grad_norm(alike, groups, 1); }),
               Mentions("different gradients", "'tensor'"));
+  const sw::ProcessGroupManager copies(test_layout());
+  EXPECT_THAT(error_of<sw::MismatchError>([&] { sw::clip_grad_norm(alike, copies, 1); }),
+              Mentions("different gradients", "'data'", "sync_gradients"));
 }
 
 }  // namespace
