@@ -43,7 +43,8 @@ void read_shardwise_metadata(const Json& ours, Manifest& manifest) try {
   manifest.state = read_file_map(ours, "state_map");
   ours.at("tied").get_to(manifest.tied);
   ours.at("values").get_to(manifest.value_types);
-  if (ours.contains("finite")) manifest.is_finite = ours["finite"].get<bool>();
+  if (ours.contains("has_nan")) manifest.has_nan = ours["has_nan"].get<bool>();
+  if (ours.contains("has_infinity")) manifest.has_infinity = ours["has_infinity"].get<bool>();
   if (!ours.contains("optimizer")) return;
   manifest.optimizer = {ours["optimizer"].at("kind"), {}};
   for (const Json& group : ours["optimizer"].at("groups")) {
@@ -84,7 +85,8 @@ std::string format_manifest(const Manifest& manifest) {
                {"state_map", manifest.state},
                {"tied", manifest.tied},
                {"values", manifest.value_types}};
-  if (manifest.is_finite) ours["finite"] = *manifest.is_finite;
+  if (manifest.has_nan) ours["has_nan"] = *manifest.has_nan;
+  if (manifest.has_infinity) ours["has_infinity"] = *manifest.has_infinity;
   if (manifest.optimizer) {
     Json groups = Json::array();
     for (const auto& group : manifest.optimizer->groups) {

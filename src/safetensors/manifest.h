@@ -37,8 +37,9 @@ struct Manifest {
   std::map<std::string, std::string> tied;         // from an alias to the name that is stored
   std::map<std::string, std::string> value_types;  // by key
   std::optional<Optimizer> optimizer;
-  /// Whether all parameters are finite. Earlier releases do not say.
-  std::optional<bool> is_finite;
+  /// Whether the weights hold such values. Earlier releases do not say.
+  std::optional<bool> has_nan;
+  std::optional<bool> has_infinity;
 };
 
 /// An invalid index throws a `CheckpointError`, to which the caller adds the file's path.

@@ -5,8 +5,8 @@
 
 namespace shardwise::detail {
 
-/// Keeps a run that has diverged from replacing a good checkpoint. Only parameters count: buffers
-/// such as masks rightly hold infinities.
+/// Keeps a run that has diverged from replacing a good checkpoint. Only parameters and running
+/// statistics count: other buffers, such as masks, may rightly hold NaN or infinities.
 class DivergenceCheck {
  public:
   /// Looks at some of the values of `source`, as this rank writes them.
@@ -14,12 +14,12 @@ class DivergenceCheck {
   /// Shares the findings. All ranks call it.
   void gather(const ProcessGroupManager& groups);
 
-  bool is_finite() const { return with_nan_.empty() && with_infinity_.empty(); }
+  void record_in(Manifest& manifest) const;
   /// Throws `CheckpointError` if the save must not replace `present`.
   void check_replaces(const Manifest& present) const;
 
  private:
-  // The name of the first such parameter.
+  // The name of the first such tensor.
   std::string with_nan_;
   std::string with_infinity_;
 };

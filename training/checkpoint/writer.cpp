@@ -139,7 +139,7 @@ void write_checkpoint(const std::filesystem::path& folder, const SaveContents& c
   // the next save removes its files.
   try {
     const DivergenceCheck divergence = write_files(folder, items, manifest, groups);
-    manifest.is_finite = divergence.is_finite();
+    divergence.record_in(manifest);
     on_all_ranks(groups, [&] {
       if (!is_first) return;
       divergence.check_replaces(locked->committed());

@@ -331,6 +331,17 @@ TEST_F(Checkpoint, DivergedParametersDoNotReplaceAGoodSave) {
   EXPECT_SAME(flat(model), good);
 }
 
+TEST_F(Checkpoint, NanDoesNotReplaceASaveThatRightlyHoldsAnInfinity) {
+  const Tensor mask = model->register_parameter("mask", values({0.0F, -INFINITY}), false);
+  const Tensor statistic = model->register_buffer("running_var", values({1}));
+  for (int again = 0; again < 2; ++again) sw::save(path, model, groups);
+  statistic.fill_(NAN);
+  EXPECT_THAT(refused_save(), Mentions("`running_var` holds NaN"));
+  statistic.fill_(1);
+  mask[0] = NAN;
+  EXPECT_THAT(refused_save(), Mentions("`mask` holds NaN"));
+}
+
 TEST_F(Checkpoint, ANewerVersionIsNeitherLoadedNorReplaced) {
   sw::save(path, model, groups);
   edit_index(R"("format_version": 1)", R"("format_version": 2)");
