@@ -21,6 +21,23 @@ std::vector<char> pickle(const c10::IValue& value, const Group& group) {
   }
 }
 
+/// The most values of a dictionary that travel together.
+constexpr int64_t kBatchValues = 1 << 19;
+
+/// Replaces each of the flat `parts` with its mean over the ranks, in one all-reduce on `device`.
+void average_in_float64(detail::CallContext& call, const std::vector<at::Tensor>& parts,
+                        at::Device device) {
+  const auto options = at::dtype(at::kDouble).device(device);
+  std::vector<at::Tensor> wide = {at::empty({0}, options)};
+  for (const at::Tensor& part : parts) wide.push_back(part.to(options));
+  const at::Tensor all = detail::all_reduce_(call, at::cat(wide), ReduceOp::Mean);
+  int64_t offset = 0;
+  for (const at::Tensor& part : parts) {
+    part.copy_(all.narrow(0, offset, part.numel()));
+    offset += part.numel();
+  }
+}
+
 }  // namespace
 
 std::vector<c10::IValue> all_gather_object(const c10::IValue& value, const Group& group) {
@@ -54,19 +71,22 @@ std::map<std::string, at::Tensor> reduce_dict(const std::map<std::string, at::Te
     }
     call.signature.contents = "{" + detail::join(entries) + "}";
 
-    const auto options = at::dtype(at::kDouble).device(device);
-    std::vector<at::Tensor> flat = {at::empty({0}, options)};
-    for (const auto& entry : values) flat.push_back(entry.second.to(options).reshape(-1));
-    const at::Tensor all = detail::all_reduce_(call, at::cat(flat), ReduceOp::Mean);
-
     std::map<std::string, at::Tensor> means;
-    int64_t offset = 0;
+    std::vector<at::Tensor> batch;
+    int64_t batch_values = 0;
     for (const auto& [key, value] : values) {
       const auto dtype = value.is_floating_point() ? value.scalar_type() : at::kDouble;
-      means[key] = at::empty(value.sizes(), value.options().dtype(dtype))
-                       .copy_(all.narrow(0, offset, value.numel()).view(value.sizes()));
-      offset += value.numel();
+      means[key] = at::empty(value.sizes(), value.options().dtype(dtype)).copy_(value);
+      for (const at::Tensor& part : means[key].view(-1).split(kBatchValues)) {
+        if (batch_values + part.numel() > kBatchValues) {
+          average_in_float64(call, std::exchange(batch, {}), device);
+          batch_values = 0;
+        }
+        batch.push_back(part);
+        batch_values += part.numel();
+      }
     }
+    average_in_float64(call, batch, device);
     return means;
   });
 }

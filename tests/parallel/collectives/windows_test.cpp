@@ -56,6 +56,9 @@ TEST_F(Windows, ReductionsGiveTheValuesAndFormatOfSmallOnes) {
   EXPECT_TRUE(sw::reduce_scatter(x, 2, group).equal(sum.tensor_split(size, 2)[rank]));
   const Tensor on_root = sw::reduce(x, size - 1, group);
   EXPECT_TRUE(rank == size - 1 ? on_root.equal(sum) : !on_root.defined());
+  const auto means = sw::reduce_dict({{"a", values(rank)}, {"b", x}, {"c", values(2)}}, group);
+  EXPECT_CLOSE(means.at("b"), sum / size, 1e-14);
+  EXPECT_CLOSE(means.at("a") * means.at("c"), values(size - 1));
   // This dtype travels as another.
   const Tensor unsigned_values = x.to(torch::kUInt64);
   EXPECT_TRUE(sw::all_reduce(unsigned_values, group).to(torch::kDouble).equal(sum));
@@ -94,8 +97,13 @@ TEST(ScratchMemory, IsAFewWindowsWhateverTheSizeAndStrides) {
   EXPECT_LE(scratch_of([&] { return sw::all_reduce_(x.view(torch::kBool), group); }), kMost);
   EXPECT_LE(scratch_of([&] { return sw::broadcast_(strided, 0, group); }), kMost);
   EXPECT_LE(scratch_of([&] { return sw::reduce_scatter(x, 1, group); }), kMost);
+  EXPECT_LE(scratch_of([&] { return sw::all_reduce(strided, group); }), kMost);
+  EXPECT_LE(scratch_of([&] { return sw::reduce(x, 0, group); }), kMost);
+  EXPECT_LE(scratch_of([&] { return sw::scatter(x, 1, 0, group); }), kMost);
+  EXPECT_LE(scratch_of([&] { return sw::reduce_dict({{"x", x}}, group); }), kMost);
   const Tensor shard = x.slice(1, 0, x.size(1) / group.size() - group.rank());
   EXPECT_LE(scratch_of([&] { return sw::all_gather(shard, 1, group); }), kMost);
+  EXPECT_LE(scratch_of([&] { return sw::gather(shard, 1, 0, group); }), kMost);
   EXPECT_LE(scratch_of([&] { return sw::all_gather_list(shard, group); }), kMost);
   EXPECT_LE(scratch_of([&] { return sw::all_to_all(x, 1, 0, group); }), kMost);
 }
