@@ -49,13 +49,14 @@ TEST(PagePool, KeepsNoMoreIdleMemoryThanItMay) {
   EXPECT_EQ(pool.allocate(size_t{1} << 62), nullptr);
 }
 
+int64_t resident_in_process() {
+  int64_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * getpagesize();
+}
+
 // As in generation: each step's logits are longer than the last, and a small result is kept.
 TEST(PagePool, SmallRunsDoNotPinTheMemoryOfEverLargerOnes) {
-  const auto resident_in_process = [] {
-    int64_t pages = 0;
-    std::ifstream("/proc/self/statm") >> pages >> pages;
-    return pages * getpagesize();
-  };
   for (const size_t most_idle : {SIZE_MAX, size_t{256} << 20}) {
     PagePool pool(most_idle);
     const int64_t before = resident_in_process();
@@ -77,6 +78,17 @@ TEST(PagePool, SmallRunsDoNotPinTheMemoryOfEverLargerOnes) {
       pool.deallocate(small);
     }
   }
+}
+
+TEST(MemoryPool, TheResultsOfCollectivesGiveTheirMemoryBackWithoutOne) {
+  const Tensor one = torch::ones({1}, torch::kByte);
+  const int64_t before = resident_in_process();
+  std::vector<Tensor> kept;
+  for (int64_t mebibytes = 65; mebibytes < 115; mebibytes += 2) {
+    const Tensor large = sw::all_gather(one.expand({mebibytes << 20}), 0, sw::Group());
+    kept.push_back(sw::all_gather(large.slice(0, 0, 800'000), 0, sw::Group()));
+  }
+  EXPECT_LE(resident_in_process() - before, (2 * 133 + 256) << 20);
 }
 
 TEST(MemoryPool, TensorsReuseItsMemoryAndOutliveIt) {
