@@ -41,9 +41,12 @@ Loader::Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors
                const NameRules& names, const std::string& heading, const std::string& remedy)
     : reader_(reader), tensors_(std::move(tensors)) {
   std::map<std::string, Parts> sources;
+  std::vector<std::string> stored_names;
   for (const auto& entry : reader_.tensors()) {
+    stored_names.push_back(entry.first);
     if (const auto part = names.to_model(entry.first)) sources[part->name].push_back(*part);
   }
+  names.note_loaded(stored_names);
   for (const ModelTensor& tensor : tensors_) {
     // A tied tensor may be there in full under each of its names.
     std::vector<Parts> copies;

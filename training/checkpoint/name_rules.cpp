@@ -1,5 +1,9 @@
 #include "training/checkpoint/name_rules.h"
 
+#include <c10/util/Synchronized.h>
+
+#include <set>
+
 #include "util/text.h"
 
 namespace shardwise::detail {
@@ -34,6 +38,9 @@ std::string wildcards_of(const std::string& text) {
   }
   return join(wild, " ");
 }
+
+/// Pairs of a name that was loaded as it is, and the name that the rules would save it under.
+c10::Synchronized<std::set<std::pair<std::string, std::string>>> loaded_without_a_rule;
 
 }  // namespace
 
@@ -79,6 +86,22 @@ std::vector<TensorName> NameRules::to_file(const std::string& name) const {
   return targets.empty() ? std::vector{TensorName{name, name}} : targets;
 }
 
+void NameRules::note_loaded(const std::vector<std::string>& stored_names) const {
+  std::set<size_t> used;
+  std::vector<std::string> kept;
+  for (const std::string& stored : stored_names) {
+    const std::vector<size_t> matches = by_stored_.matches(stored);
+    matches.empty() ? kept.push_back(stored) : void(used.insert(matches[0]));
+  }
+  for (const std::string& name : kept) {
+    const std::vector<size_t> matches = by_name_.matches(name);
+    if (matches.empty() || !used.contains(matches[0])) continue;
+    const TensorName& rule = rules_[matches[0]];
+    const std::string saved = *substitute(name, rule.name, rule.stored);
+    loaded_without_a_rule.withLock([&](auto& pairs) { pairs.emplace(name, saved); });
+  }
+}
+
 std::string NameRules::find_shadowed(const std::string& name) const {
   const std::vector<size_t> matches = by_name_.matches(name);
   if (matches.empty() || rules_[matches[0]].first_row) return {};
@@ -95,7 +118,12 @@ std::string NameRules::find_shadowed(const std::string& name) const {
                   "\"}, which shadows the rule {\"", later.stored, "\", \"", later.name,
                   "\"}. To save it as `", stored, "`, put that rule first.");
   }
-  return {};
+  const std::string saved = *substitute(name, first.name, first.stored);
+  if (!loaded_without_a_rule.withLock([&](auto& pairs) { return pairs.contains({name, saved}); }))
+    return {};
+  return concat("`", name, "` was loaded under that name, but the rule {\"", first.stored, "\", \"",
+                first.name, "\"} saves it as `", saved, "`. To keep its name, put the rule {\"",
+                name, "\", \"", name, "\"} first.");
 }
 
 }  // namespace shardwise::detail

@@ -20,8 +20,11 @@ class NameRules {
   /// skipped.
   std::vector<TensorName> to_file(const std::string& name) const;
 
-  /// Describes a rule for `name` that applies when loading, but that an earlier and more general
-  /// rule hides when saving. Empty if there is none.
+  /// Remembers, for the rest of the process, which of a loaded file's tensors kept their names
+  /// although a rule that renamed others of them would rename these too when saving.
+  void note_loaded(const std::vector<std::string>& stored_names) const;
+  /// Says how `name` would be saved under another name than loading uses, because a more general
+  /// rule hides its own rule, or its lack of one. Empty if it would not.
   std::string find_shadowed(const std::string& name) const;
 
  private:

@@ -123,4 +123,23 @@ TEST(SaveSafetensors, ARuleThatAMoreGeneralOneShadowsIsNamed) {
   });
 }
 
+TEST(SaveSafetensors, ATensorThatLoadedWithoutARuleAndIsSavedByOneIsNamed) {
+  const SharedFolder folder;
+  const auto alone = sw::ProcessGroupManager::alone();
+  torch::nn::Module model;
+  model.register_buffer("body", torch::ones({1}));
+  model.register_buffer("lm_head", torch::ones({1}));
+  const sw::TensorNames general = {{"model.**", "**"}};
+  const sw::TensorNames exact = {{"lm_head", "lm_head"}, general[0]};
+  folder.edit([&] {
+    const Warnings warnings;
+    sw::save_safetensors(folder.path(), model, alone, exact);
+    sw::load_safetensors(folder.path(), model, alone, general);
+    sw::save_safetensors(folder.path(), model, alone, exact);
+    EXPECT_EQ(warnings.text, "");
+    sw::save_safetensors(folder.path(), model, alone, general);
+    EXPECT_THAT(warnings.text, Mentions("`model.lm_head`", R"({"lm_head", "lm_head"} first)"));
+  });
+}
+
 }  // namespace
