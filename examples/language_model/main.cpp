@@ -17,12 +17,22 @@ using Json = nlohmann::json;
 using lm::Settings;
 using torch::Tensor;
 
+sw::Layout read_layout(const std::filesystem::path& path) {
+  sw::Layout layout = sw::Layout::from_file(path);
+  if (!layout.plan.empty()) {
+    throw std::runtime_error(
+        path.string() +
+        " has a `plan`, but this program chooses how to split each layer; remove that section");
+  }
+  return layout;
+}
+
 class Runner {
  public:
   explicit Runner(const Settings& settings)
       : settings_(settings),
         input_(Json::parse(std::ifstream(settings.input))),
-        groups_(sw::Layout::from_file(settings.layout)),
+        groups_(read_layout(settings.layout)),
         model_(lm::load_model(settings.folder, groups_, settings.options)) {
     for (const std::string& note : lm::notes_on(model_->config, settings)) {
       if (is_first()) std::fprintf(stderr, "note: %s\n", note.c_str());

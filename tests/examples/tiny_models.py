@@ -115,6 +115,11 @@ class TinyModels(unittest.TestCase):
         runs.append((4, self.mixed, [*SEQUENCE, "--recompute"]))
         self.assertTrue(compare(self.folder, IDS, runs))
 
+    def test_a_layout_with_a_plan_is_refused(self):
+        self.save_gpt2()
+        self.tensor.write_text("parallel: {plan: {head: column}}")
+        self.assert_refused(self.program("score"), "has a `plan`")
+
     def test_tied_llama_in_several_files(self):
         self.save(transformers.LlamaConfig(**LLAMA, tie_word_embeddings=True), max_shard_size="9KB")
         self.assertTrue((self.folder / "model.safetensors.index.json").exists())
