@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <memory>
+#include <ranges>
 #include <unordered_set>
 
 namespace shardwise::detail {
@@ -74,7 +75,7 @@ variable_list backward_to_exits(const variable_list& outputs, variable_list grad
   // The exits lead to sinks only during this pass, because a higher derivative needs the real ones.
   std::vector<std::pair<Edge*, Edge>> diverted;
   const auto restore = c10::make_scope_exit([&] {
-    for (auto one = diverted.rbegin(); one != diverted.rend(); ++one) *one->first = one->second;
+    for (const auto& [edge, original] : std::views::reverse(diverted)) *edge = original;
   });
   torch::autograd::edge_list sinks;
   std::vector<size_t> places;

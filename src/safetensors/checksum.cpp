@@ -69,8 +69,9 @@ std::string Checksum::text() const {
 std::optional<Checksum> Checksum::from_text(std::string_view text) {
   if (text.size() != 32) return std::nullopt;
   Checksum parsed;
-  std::from_chars(text.data(), text.data() + 16, parsed.sum, 16);
-  std::from_chars(text.data() + 16, text.data() + 32, parsed.weighted, 16);
+  const char* const digits = &text.front();
+  std::from_chars(digits, digits + 16, parsed.sum, 16);
+  std::from_chars(digits + 16, digits + 32, parsed.weighted, 16);
   return parsed.text() == text ? std::optional(parsed) : std::nullopt;
 }
 

@@ -13,7 +13,7 @@ constexpr size_t kMaxValues = 4'000'000;
 
 /// Reads the text once without building anything. (A callback in `Json::parse` would take time in
 /// the square of the number of keys.)
-class LimitChecker : public nlohmann::json_sax<Json> {
+class JsonLimitChecker : public nlohmann::json_sax<Json> {
  public:
   bool null() override { return count(); }
   bool boolean(bool) override { return count(); }
@@ -57,7 +57,7 @@ class LimitChecker : public nlohmann::json_sax<Json> {
 }  // namespace
 
 Json parse_object(std::string_view text) {
-  LimitChecker checker;
+  JsonLimitChecker checker;
   Json json = Json::sax_parse(text, &checker) ? Json::parse(text) : Json();
   if (!json.is_object()) throw CheckpointError("it has no valid JSON object where one belongs");
   return json;

@@ -25,9 +25,12 @@ SCENARIO(killed_with_a_child) {
       const Arguments words = {"sleep", "100"};
       posix_spawnp(&child, "sleep", nullptr, nullptr, shardwise::tools::pointers_to(words).data(),
                    environ);
-    } else if ((child = fork()) == 0) {
-      sleep(100);
-      _exit(0);
+    } else {
+      child = fork();
+      if (child == 0) {
+        sleep(100);
+        _exit(0);
+      }
     }
     say("child ", child);
     raise(SIGKILL);

@@ -179,11 +179,10 @@ TEST(RunCommand, AClosedOrAbandonedOutputEndsNoOtherStream) {
 
 TEST(RunCommand, AFullDiskIsNamedAndEndsTheJob) {
   const Command to_full_disk = script("exec \"$0\" \"$@\" >/dev/full");
-  for (const Command& command :
-       {launched(2, script("echo once")), launched(2, {"yes"}),
-        launched(2, script("echo once; exec sleep 600")),
-        Command{program("shardwise"), "layout", SHARDWISE_SOURCE_DIR "/configs/tensor2.yaml", "-n",
-                "2"}}) {
+  const std::string layout = SHARDWISE_SOURCE_DIR "/configs/tensor2.yaml";
+  for (const Command& command : {launched(2, script("echo once")), launched(2, {"yes"}),
+                                 launched(2, script("echo once; exec sleep 600")),
+                                 Command{program("shardwise"), "layout", layout, "-n", "2"}}) {
     const auto outcome = Process(to_full_disk + command).finish(20);
     EXPECT_EQ(outcome.code, 1);
     EXPECT_THAT(outcome.output, testing::EndsWith("output: No space left on device\n"));
