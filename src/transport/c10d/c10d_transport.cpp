@@ -2,6 +2,9 @@
 // data is sent as bytes, and the backend reduces only in the cases where all backends agree.
 // Otherwise each rank receives its part from every rank and reduces it locally in rank order, which
 // sends no more bytes.
+//
+// Scratch tensors come from the page pool. The C library reuses large aligned blocks poorly, so a
+// call in many windows would grow its heap by many times a window.
 
 #include "transport/c10d/c10d_transport.h"
 
@@ -9,6 +12,8 @@
 #include <ATen/OpMathType.h>
 
 #include <algorithm>
+
+#include "memory/pooled_tensor.h"
 
 namespace shardwise::detail {
 namespace {
@@ -41,7 +46,7 @@ bool is_even(SplitSizes split) {
 /// The parts of `x` one after another, in one dimension.
 at::Tensor pack(const at::Tensor& x, SplitSizes split) {
   if (parts_are_contiguous(x, split)) return x.view(-1);
-  at::Tensor flat = at::empty({x.numel()}, x.options());
+  at::Tensor flat = new_like(x, {x.numel()});
   int64_t offset = 0;
   for (const at::Tensor& part : parts_of(x, split)) {
     flat.narrow(0, offset, part.numel()).view(part.sizes()).copy_(part);
@@ -67,18 +72,26 @@ std::vector<int64_t> part_bytes(const at::Tensor& x, SplitSizes split) {
   return bytes;
 }
 
+/// `x` in the dtype in which it is summed. ATen would make this copy too, but outside the pool.
+at::Tensor widened(const at::Tensor& x) {
+  const auto dtype = at::toOpMathType(x.scalar_type());
+  if (dtype == x.scalar_type()) return x;
+  return new_like(at::empty({0}, x.options().dtype(dtype)), x.sizes()).copy_(x);
+}
+
 /// Reduces the rows of `rows`, which it may overwrite, into `out`.
 void reduce_rows(const at::Tensor& rows, const at::Tensor& out, ReduceOp op) {
-  at::Tensor total = rows[0].to(at::toOpMathType(rows.scalar_type()));
+  at::Tensor total = widened(rows[0]);
   for (int64_t row = 1; row < rows.size(0); ++row) {
+    const at::Tensor next = rows.is_cpu() ? widened(rows[row]) : rows[row];
     if (op == ReduceOp::Min) {
-      at::minimum_out(total, total, rows[row]);
+      at::minimum_out(total, total, next);
     } else if (op == ReduceOp::Max) {
-      at::maximum_out(total, total, rows[row]);
+      at::maximum_out(total, total, next);
     } else if (op == ReduceOp::Product) {
-      total.mul_(rows[row]);
+      total.mul_(next);
     } else {
-      total.add_(rows[row]);
+      total.add_(next);
     }
   }
   if (op == ReduceOp::Mean) total.div_(rows.size(0));
@@ -111,7 +124,7 @@ class C10dTransport final : public Transport {
     check_fingerprint(fingerprint);
     if (in.numel() == 0) return;
     if (static_cast<int64_t>(in.nbytes()) * size_ <= kGatherLimit && !prefers_backend_sum(in, op)) {
-      const at::Tensor rows = at::empty({size_, in.numel()}, in.options());
+      const at::Tensor rows = new_like(in, {size_, in.numel()});
       all_gather_bytes(in, rows);
       reduce_rows(rows, out, op);
     } else if (backend_can_sum(in, op)) {
@@ -122,7 +135,7 @@ class C10dTransport final : public Transport {
     } else {
       std::vector<int64_t> sizes(size_, in.numel() / size_);
       for (int64_t rank = 0; rank < in.numel() % size_; ++rank) ++sizes[rank];
-      const at::Tensor slice = at::empty({sizes[rank_]}, in.options());
+      const at::Tensor slice = new_like(in, {sizes[rank_]});
       reduce_scatter(kUnchecked, in.view(-1), {0, sizes}, slice, op);
       all_gather(kUnchecked, slice, out.view(-1), {0, sizes});
     }
@@ -140,7 +153,7 @@ class C10dTransport final : public Transport {
       if (op == ReduceOp::Mean) out.div_(size_);
       return;
     }
-    const at::Tensor rows = at::empty({size_, out.numel()}, in.options());
+    const at::Tensor rows = new_like(in, {size_, out.numel()});
     all_to_all_bytes(packed, part_bytes(in, split), rows,
                      std::vector(size_, static_cast<int64_t>(out.nbytes())));
     reduce_rows(rows, out, op);
@@ -155,11 +168,11 @@ class C10dTransport final : public Transport {
                           *std::max_element(split.sizes.begin(), split.sizes.end());
     at::Tensor padded = in;
     if (in.numel() < pitch) {
-      padded = at::empty({pitch}, in.options());
+      padded = new_like(in, {pitch});
       as_bytes(padded).zero_();
       padded.narrow(0, 0, in.numel()).copy_(in.view(-1));
     }
-    const at::Tensor flat = at::empty({size_ * pitch}, in.options());
+    const at::Tensor flat = new_like(in, {size_ * pitch});
     all_gather_bytes(padded, flat);
     unpack(flat, pitch, out, split);
   }
@@ -168,7 +181,7 @@ class C10dTransport final : public Transport {
                   const at::Tensor& out, SplitSizes out_split) override {
     check_fingerprint(fingerprint);
     const bool direct = parts_are_contiguous(out, out_split);
-    const at::Tensor flat = direct ? out : at::empty({out.numel()}, out.options());
+    const at::Tensor flat = direct ? out : new_like(out, {out.numel()});
     all_to_all_bytes(pack(in, in_split), part_bytes(in, in_split), flat,
                      part_bytes(out, out_split));
     if (!direct) unpack(flat, 0, out, out_split);
