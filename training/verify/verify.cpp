@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "layers/model/model_tensors.h"
+#include "parallel/collectives/barrier.h"
 #include "parallel/collectives/rng_state.h"
 #include "parallel/groups/call_signature.h"
 #include "parallel/sharding/split.h"
@@ -151,9 +152,20 @@ class Verification {
   Tensor split_loss() try {
     return batches_.observe([&] { return loss_of(split_); });
   } catch (const MismatchError& error) {
-    throw MismatchError(concat(error.what(),
-                               "\nIf the shapes differ, the ranks may have got different batches: ",
-                               kSameBatchAdvice, "."));
+    const std::string text =
+        concat(error.what(), "\nIf the shapes differ, the ranks may have got different batches: ",
+               kSameBatchAdvice, ".");
+    // The ranks of other groups may have met no mismatch, and would then wait for these.
+    if (!all_ranks_come()) groups_.world().communicator().members().job->detector->fail(text);
+    throw MismatchError(text);
+  }
+
+  bool all_ranks_come() const try {
+    if (groups_.axes().size() <= 1) return true;
+    const auto barrier = start_barrier(groups_.world());
+    return barrier->ends_within(std::chrono::seconds(2)) && barrier->wait().empty();
+  } catch (const Error&) {
+    return false;
   }
 
   /// Nothing else can be right on different batches, so this replaces the other findings.

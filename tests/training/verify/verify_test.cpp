@@ -238,4 +238,17 @@ TEST_P(PlantedMistake, ABatchSplitOverTheWorld) {
               Only({"loss"}, Mentions("ranks of tensor got different batches", "`up`", "data()")));
 }
 
+TEST_P(PlantedMistake, BatchesThatDifferInShapeWithinOneCopyAreAnErrorOnAllRanks) {
+  const sw::ProcessGroupManager groups(
+      test_layout(shared_groups().data().size() > 1 ? "{tensor: 2}" : "{tensor: auto}"));
+  const auto verify = [&] {
+    sw::verify([](const sw::ProcessGroupManager& over) { return std::make_shared<Pair>(over); },
+               [&](Pair& model, const auto& over) {
+                 return model.loss(sw::Group(), over.world().rank() == 1 ? 1 : 2, over.data());
+               },
+               groups);
+  };
+  EXPECT_THAT(error_of<sw::Error>(verify), Mentions("different batches"));
+}
+
 }  // namespace
