@@ -209,6 +209,10 @@ void Communicator::rethrow_as_public_error(CallContext& call) {
     std::string text = prefix + ": " + failure.what();
     if (const auto* timeout = dynamic_cast<const Timeout*>(&failure)) {
       text += ".\n" + report_calls(members(), timeout->absent);
+      if (unsettled(signature.failed_passes) > 0) {
+        text += concat("\nbackward() threw on rank ", members().job->rank,
+                       ", so others may still be waiting for it inside their backward pass.");
+      }
     }
     detector_->fail(text);
     throw PeerError(text);

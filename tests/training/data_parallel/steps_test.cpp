@@ -109,6 +109,18 @@ TEST_P(Steps, ACallOfTheNextStepDoesNotPassForAnAgreementToSkip) {
   expect_only_errors_after_a_throw(trainer, Throw::Midway);
 }
 
+TEST_P(Steps, ATimeoutAfterAThrowSaysSo) {
+  const sw::ProcessGroupManager groups(test_layout("{timeout_seconds: 4}"));
+  if (rank == 0) {
+    const Tensor y = values({1}).requires_grad_() * 2;
+    y.register_hook([](const Tensor&) { throw std::runtime_error("planted"); });
+    error_of<std::runtime_error>([&] { y.sum().backward(); });
+    EXPECT_THAT(error_of<sw::PeerError>([&] { sw::barrier(groups.world()); }),
+                Mentions("timed out", "backward() threw on rank 0"));
+  }
+  sw::barrier(group);
+}
+
 TEST_P(Steps, ATensorRankThatThrewAfterItsLastCallIsNoticed) {
   Trainer trainer("{tensor: auto}", /*uses_ddp=*/false, /*takes_mean=*/false);
   ASSERT_EQ(trainer.step(1, Throw::AtTheEnd), "threw");
