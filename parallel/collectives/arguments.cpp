@@ -38,7 +38,7 @@ void check_partition_to_join(const Partition& given, int64_t length, int rank, i
   check_ranks(given, ranks);
   require(given.size(rank) == length, "the partition ", given, " gives rank ", rank,
           " a length of ", given.size(rank), ", but its tensor has ", length,
-          "; make them agree, or leave the partition out");
+          "; make the partition from the whole tensor's length, or with Partition::of");
 }
 
 void check_indices(const at::Tensor& indices, int64_t count, const char* what) {

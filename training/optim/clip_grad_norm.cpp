@@ -91,10 +91,10 @@ void check_replicas_agree(const Tensor& reports, const ProcessGroupManager& grou
       throw MismatchError(detail::concat(
           "clip_grad_norm: ranks ", first, " and ", rank, " have different gradients for ",
           "parameters that are not split over '", axis.name(), "', so the model has no one norm. ",
-          "If they hold different parts of the model, declare the placements with sw::Sharded. If ",
-          "not, ",
-          axis.name() == "data" ? "call sync_gradients before clipping."
-                                : "copy_to or SharedWeights is missing, and verify says where."));
+          axis.name() == "data" ? "Call sync_gradients before clipping."
+                                : "If copy_to or SharedWeights is missing, verify says where.",
+          " If the ranks hold different parts of the model, declare the placements with "
+          "sw::Sharded."));
     }
   }
 }

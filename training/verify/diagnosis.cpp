@@ -77,7 +77,7 @@ std::string GradientDiagnosis::explain_scale(double scale) const {
   if (is(1.0 / groups_.data().size())) {
     causes.emplace_back(
         "the mean over data sees only each rank's own share; join with all_gather_with_grad, "
-        "not gather_from, and take the loss with sw::mean");
+        "not gather_from, and take the loss with sw::mean over groups.data()");
   }
   return causes.empty() ? size : size + ": " + join(causes, ". Or ");
 }
