@@ -12,7 +12,8 @@ add_plain_tests(config grid_test.cpp layout_test.cpp)
 
 add_plain_tests(transport stress_test.cpp LABEL stress)
 add_suite(transport faults "*/FaultRounds.*" SHARDS 4 LABEL stress)
-add_plain_tests(transport/liveness failure_test.cpp processes_test.cpp segment_test.cpp)
+add_plain_tests(transport/liveness
+  blocking_worker_test.cpp failure_test.cpp processes_test.cpp segment_test.cpp)
 add_suite(transport/liveness processes "*/Processes.*" SHARDS 2)
 add_suite(transport/liveness failures "*/Failures.*" SHARDS 5)
 add_plain_tests(transport/shm send_buffer_writer_test.cpp shared_memory_test.cpp)

@@ -3,6 +3,8 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "transport/liveness/block_sigpipe.h"
+
 namespace shardwise::detail {
 
 struct StoreServer::State {
@@ -18,6 +20,7 @@ StoreServer::StoreServer(const std::string& host, Listener listener)
   options.masterListenFd = listener.descriptor;
   // The host only tells the server's own client where to connect.
   const bool numeric_loopback = is_loopback(host) && host != "localhost";
+  const BlockSigpipe for_the_servers_thread;
   state_->store =
       c10::make_intrusive<c10d::TCPStore>(numeric_loopback ? host : "127.0.0.1", options);
 }

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <utility>
 
+#include "transport/liveness/block_sigpipe.h"
 #include "transport/liveness/deadline.h"
 
 namespace shardwise::detail {
@@ -35,8 +36,10 @@ struct BlockingWorker::State {
   }
 };
 
-BlockingWorker::BlockingWorker()
-    : state_(std::make_shared<State>()), thread_(&State::serve, state_) {}
+BlockingWorker::BlockingWorker() : state_(std::make_shared<State>()) {
+  const BlockSigpipe for_the_thread;  // which starts Gloo's threads
+  thread_ = std::thread(&State::serve, state_);
+}
 
 BlockingWorker::~BlockingWorker() {
   // After an abandoned task, the thread is detached and never exits, so the task's captures leak.
