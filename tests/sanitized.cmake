@@ -25,7 +25,7 @@ endfunction()
 
 check_sanitizer(thread "int main() {}" has_thread_sanitizer)
 if(has_thread_sanitizer)
-  set(protocol kernels/reduce.cpp transport/liveness/deadline.cpp
+  set(protocol kernels/reduce.cpp transport/liveness/call_log.cpp transport/liveness/deadline.cpp
     transport/liveness/failure_detector.cpp transport/liveness/fork_safety.cpp
     transport/liveness/host_registry.cpp transport/liveness/segment.cpp
     transport/shm/algorithms.cpp transport/shm/send_buffer_writer.cpp)

@@ -65,8 +65,9 @@ Communicator::CallRecorder::CallRecorder(Communicator& communicator, const CallS
                             : 0) {
   // A failed job's log stays as it was, for the other ranks' reports.
   if (communicator.detector_ == nullptr || communicator.detector_->failed()) return;
-  log_id_ = communicator.members().job->calls->begin(communicator.name(), ++communicator.calls_,
-                                                     signature.operation, signature.caller);
+  log_id_ = communicator.members().job->calls->begin(
+      communicator.name(), ++communicator.calls_, signature.operation, signature.caller,
+      signature.failed_passes > 0 ? communicator.unsettled(signature.failed_passes) : 0);
   communicator.counters()->calls.fetch_add(1, std::memory_order_relaxed);
   communicator.counters()->bytes.fetch_add(bytes, std::memory_order_relaxed);
 }

@@ -113,6 +113,7 @@ struct ProcessGroupManager::State {
         add(name, detail::Communicator::single_rank(shown, job->rank, device));
         continue;
       }
+      job->calls->add_group(shown, members.ranks);
       std::string shm_region;
       if (factory->can_share_memory(members) && members.rank == 0) {
         shm_region = factory->reserve_shm(members);

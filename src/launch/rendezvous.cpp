@@ -174,6 +174,7 @@ Rendezvous::Rendezvous(const StorePtr& store, const RankInfo& info) : info_(info
   job_->registry = handshake->registry;
   job_->detector = std::make_shared<FailureDetector>(info.timeout_seconds, handshake->registry);
   job_->calls = std::make_shared<CallLog>(handshake->registry, info.rank);
+  job_->detector->set_call_log(job_->calls);
 }
 
 void Rendezvous::publish(const std::string& key, const std::string& value) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <map>
 
 #include "util/text.h"
 
@@ -29,6 +28,7 @@ struct CallLog::Page {
   struct Entry {
     std::atomic<uint64_t> sequence;  // 0 while it is unused or being written
     std::atomic<Progress> progress;
+    uint32_t failed_passes;
     uint64_t number;
     FixedString<23> operation;
     FixedString<39> group;
@@ -36,6 +36,22 @@ struct CallLog::Page {
   };
 
   Entry& entry(uint64_t sequence) { return entries[sequence % entries.size()]; }
+
+  std::vector<const Entry*> unfinished() const {
+    std::vector<const Entry*> found;
+    for (const Entry& entry : entries) {
+      if (entry.sequence != 0 && entry.progress == Progress::Unfinished) found.push_back(&entry);
+    }
+    return found;
+  }
+
+  /// Whether this rank has neither made another rank's `call`, nor is busy with one before it.
+  bool is_absent_from(const Entry& call) const {
+    return std::ranges::none_of(entries, [&](const Entry& entry) {
+      return entry.sequence != 0 && entry.group.get() == call.group.get() &&
+             (entry.number >= call.number || entry.progress == Progress::Unfinished);
+    });
+  }
 
   std::string describe() const {
     constexpr size_t kLatestShown = 3;
@@ -74,11 +90,12 @@ CallLog::CallLog(std::shared_ptr<HostRegistry> registry, int rank)
 CallLog::~CallLog() = default;
 
 uint64_t CallLog::begin(std::string_view group, uint64_t number, std::string_view operation,
-                        std::string_view caller) {
+                        std::string_view caller, int64_t failed_passes) {
   const uint64_t sequence = last_sequence_.fetch_add(1, std::memory_order_relaxed) + 1;
   Page::Entry& entry = page_->entry(sequence);
   entry.sequence.store(0, std::memory_order_relaxed);
   entry.progress.store(Progress::Unfinished, std::memory_order_relaxed);
+  entry.failed_passes = static_cast<uint32_t>(failed_passes);
   entry.number = number;
   entry.operation.set(operation);
   entry.group.set(group);
@@ -102,6 +119,35 @@ std::string CallLog::read(int rank) const {
   if (rank == rank_) return page_->describe();
   const Mapping theirs = registry_ ? registry_->page_of(rank) : Mapping();
   return theirs ? reinterpret_cast<const Page*>(theirs.get())->describe() : "";
+}
+
+void CallLog::add_group(const std::string& name, std::vector<int> ranks) {
+  groups_[name] = std::move(ranks);
+}
+
+std::optional<std::string> CallLog::find_skipped_call() const {
+  const auto members_of = [&](const Page::Entry& call) {
+    const auto group = groups_.find(call.group.get());
+    return group == groups_.end() ? std::span<const int>() : std::span(group->second);
+  };
+  for (const Page::Entry* ours : page_->unfinished()) {
+    if (ours->failed_passes == 0 || !registry_) continue;
+    for (const int rank : members_of(*ours)) {
+      const Mapping mapping = rank == rank_ ? Mapping() : registry_->page_of(rank);
+      const auto* page = reinterpret_cast<const Page*>(mapping.get());
+      if (page == nullptr || !page->is_absent_from(*ours)) continue;
+      for (const Page::Entry* theirs : page->unfinished()) {
+        if (theirs->failed_passes >= ours->failed_passes || !page_->is_absent_from(*theirs) ||
+            !std::ranges::binary_search(members_of(*theirs), rank)) {
+          continue;
+        }
+        return concat("backward() threw on rank ", rank_, " but not on rank ", rank,
+                      ", which still waits for it in ", theirs->operation.get(), " on '",
+                      theirs->group.get(), "', so the job cannot go on");
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace shardwise::detail

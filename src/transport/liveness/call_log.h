@@ -1,7 +1,9 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,8 +24,9 @@ class CallLog {
   ~CallLog();
 
   /// Records the start of the group's call `number`. Returns the sequence number to pass to `end`.
+  /// `failed_passes` is how many backward passes threw since the rank was last known to be in step.
   uint64_t begin(std::string_view group, uint64_t number, std::string_view operation,
-                 std::string_view caller);
+                 std::string_view caller, int64_t failed_passes);
   void end(uint64_t sequence, bool failed);
 
   /// The world ranks whose logs `read` may find.
@@ -32,11 +35,19 @@ class CallLog {
   /// rank's log is not in this host's shared memory.
   std::string read(int rank) const;
 
+  /// Gives `find_skipped_call` the world ranks of one of this rank's groups. Call it before other
+  /// threads use this object.
+  void add_group(const std::string& name, std::vector<int> ranks);
+  /// Describes a deadlock that a failed backward pass has caused: this rank waits on one group for
+  /// a rank of its host, which waits on another group in a call that this rank has skipped.
+  std::optional<std::string> find_skipped_call() const;
+
  private:
   struct Page;
 
   std::shared_ptr<HostRegistry> registry_;
   int rank_;
+  std::map<std::string, std::vector<int>> groups_;
   Mapping shared_;
   std::unique_ptr<Page> unshared_;
   Page* page_;

@@ -43,7 +43,8 @@ Timeout FailureDetector::timeout(std::span<const int> absent) const {
 
 void Watchdog::check(std::span<const int> awaited) {
   detector_.check();
-  const auto failure = detector_.find_failure(awaited);
+  auto failure = detector_.find_failure(awaited);
+  if (!failure) failure = detector_.find_deadlock();
   if (failure && saw_failure_) throw PeerFailure(*failure);
   saw_failure_ = failure.has_value();
 }

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "transport/liveness/call_log.h"
 #include "transport/liveness/deadline.h"
 #include "transport/liveness/fork_safety.h"
 #include "transport/liveness/host_registry.h"
@@ -38,6 +39,8 @@ class FailureDetector {
   void set_on_failure(std::function<void(const std::string&)> on_failure) {
     on_failure_ = std::move(on_failure);
   }
+  /// Lets `find_deadlock` read the ranks' calls. Set it before other threads use this object.
+  void set_call_log(std::shared_ptr<const CallLog> calls) { calls_ = std::move(calls); }
   bool failed() const { return failed_->load(std::memory_order_acquire); }
   /// `failed()`, for a reader that must not keep the job's shared memory alive.
   std::shared_ptr<const std::atomic<bool>> failure_flag() const { return failed_; }
@@ -48,6 +51,9 @@ class FailureDetector {
 
   /// Describes the first failure on this host, or else the exit of a world rank in `awaited`.
   std::optional<std::string> find_failure(std::span<const int> awaited) const;
+  std::optional<std::string> find_deadlock() const {
+    return calls_ ? calls_->find_skipped_call() : std::nullopt;
+  }
   /// The exception for a wait that timed out on the world ranks `absent`.
   Timeout timeout(std::span<const int> absent) const;
 
@@ -56,6 +62,7 @@ class FailureDetector {
   double timeout_seconds_;
   std::shared_ptr<HostRegistry> registry_;
   std::function<void(const std::string&)> on_failure_;
+  std::shared_ptr<const CallLog> calls_;
   std::mutex mutex_;
   std::shared_ptr<std::atomic<bool>> failed_ = std::make_shared<std::atomic<bool>>(false);
   std::string cause_;  // written once, before failed_
@@ -69,9 +76,10 @@ class Watchdog {
 
   const Deadline& deadline() const { return deadline_; }
 
-  /// Call it after each `kPollInterval` of waiting. Throws `PeerFailure` if the job has failed or a
-  /// rank in `awaited` has exited. Another rank's failure or exit must be seen on two consecutive
-  /// calls, because that rank may have sent its data first. The caller checks `deadline()`.
+  /// Call it after each `kPollInterval` of waiting. Throws `PeerFailure` if the job has failed, a
+  /// rank in `awaited` has exited, or a deadlock is found. What another rank has done must be seen
+  /// on two consecutive calls, because it may have sent its data first. The caller checks
+  /// `deadline()`.
   void check(std::span<const int> awaited);
 
  private:

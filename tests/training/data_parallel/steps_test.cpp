@@ -109,6 +109,18 @@ TEST_P(Steps, ACallOfTheNextStepDoesNotPassForAnAgreementToSkip) {
   expect_only_errors_after_a_throw(trainer, Throw::Midway);
 }
 
+TEST_P(Steps, ARankThatThrewAndWaitsOnAnotherGroupIsNamedAtOnce) {
+  for (const int kind : {0, 1, 2}) {
+    Trainer trainer(kind == 2 ? "{tensor: auto}" : "{}", /*uses_ddp=*/kind == 1,
+                    /*takes_mean=*/false);
+    const std::string outcome = trainer.step(1, rank == 0 ? Throw::Midway : Throw::Never);
+    const auto vote = [&] { sw::barrier(trainer.groups().world()); };
+    EXPECT_THAT(rank == 0 ? error_of<sw::PeerError>(vote) : outcome,
+                Mentions("backward() threw on rank 0", "still waits for it"));
+    sw::barrier(group);
+  }
+}
+
 TEST_P(Steps, ATimeoutAfterAThrowSaysSo) {
   const sw::ProcessGroupManager groups(test_layout("{timeout_seconds: 4}"));
   if (rank == 0) {
