@@ -164,7 +164,7 @@ TEST_P(FaultRounds, AtRandomRanksAndMomentsLeaveNothingBehind) {
   for (int round = GetParam() * rounds; round < (GetParam() + 1) * rounds; ++round) {
     FaultRound job(round);
     SCOPED_TRACE(job.describe());
-    slowest = std::max(slowest, job.play());
+    ASSERT_NO_THROW(slowest = std::max(slowest, job.play()));  // so that a hang names its round
     // What a killed start-up leaves is the next job's to remove.
     if (job.during_start_up()) {
       ASSERT_EQ(run(launched(2, scenario("sums", "{}", {"1"}))).code, 0);
