@@ -30,10 +30,11 @@ struct CallSignature {
   std::string contents = {};  // anything else
   /// Why this rank cannot make the call. It still joins the comparison, so that all ranks throw.
   std::string invalid_argument = {};
-  /// How many backward passes had thrown when the call was made. It is not compared.
-  int64_t failed_passes = 0;
-  /// Whether the latest pass is one of them, so that the rank has not gone on to another step.
-  bool latest_pass_failed = false;
+  /// How many backward passes had thrown since the rank was last known to be in step with the
+  /// group. Like the next, it is not part of `fingerprint`.
+  int64_t unsettled_passes = 0;
+  /// How many had thrown in all, if the call's success shows that the rank is in step; or else 0.
+  int64_t passes_to_settle = 0;
 
   /// Never `kUnchecked`.
   Fingerprint fingerprint() const;

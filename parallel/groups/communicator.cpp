@@ -60,14 +60,12 @@ Communicator::CallRecorder::CallRecorder(Communicator& communicator, const CallS
                                          int64_t bytes)
     : communicator_(communicator),
       span_(signature.operation, communicator.name(), bytes),
-      passes_to_settle_(signature.failed_passes > 0 && communicator.shows_same_step(signature)
-                            ? signature.failed_passes
-                            : 0) {
+      passes_to_settle_(signature.passes_to_settle) {
   // A failed job's log stays as it was, for the other ranks' reports.
   if (communicator.detector_ == nullptr || communicator.detector_->failed()) return;
-  log_id_ = communicator.members().job->calls->begin(
-      communicator.name(), ++communicator.calls_, signature.operation, signature.caller,
-      signature.failed_passes > 0 ? communicator.unsettled(signature.failed_passes) : 0);
+  log_id_ = communicator.members().job->calls->begin(communicator.name(), ++communicator.calls_,
+                                                     signature.operation, signature.caller,
+                                                     signature.unsettled_passes);
   communicator.counters()->calls.fetch_add(1, std::memory_order_relaxed);
   communicator.counters()->bytes.fetch_add(bytes, std::memory_order_relaxed);
 }
@@ -106,18 +104,18 @@ bool Communicator::compares_failures(const CallSignature& signature) const {
   return copies() == 1 && !members().is_duplicate && !signature.caller.empty();
 }
 
-// Once a rank has begun another pass, its call may be paired with the same call of the others'
-// previous step. That proves nothing, unless the counts are compared.
-bool Communicator::shows_same_step(const CallSignature& signature) const {
-  return compares_failures(signature) ||
-         unsettled(signature.failed_passes - (signature.latest_pass_failed ? 1 : 0)) == 0;
+void Communicator::note_failures(CallSignature& signature, int64_t failed_passes) const {
+  signature.unsettled_passes = unsettled(failed_passes);
+  // Once a rank has begun another pass, its call may be paired with the same call of the others'
+  // previous step. That proves nothing, unless the counts are compared.
+  const bool has_gone_on = signature.unsettled_passes > (latest_backward_pass_failed() ? 1 : 0);
+  if (!has_gone_on || compares_failures(signature)) signature.passes_to_settle = failed_passes;
 }
 
 Fingerprint Communicator::fingerprint_after_failures(const CallSignature& signature) const {
-  const int64_t count = compares_failures(signature) ? unsettled(signature.failed_passes) : 0;
-  if (count == 0) return signature.fingerprint();
+  if (!compares_failures(signature)) return signature.fingerprint();
   CallSignature counted = signature;
-  counted.contents += concat(" after ", count, " failed passes");
+  counted.contents += concat(" after ", signature.unsettled_passes, " failed passes");
   return counted.fingerprint();
 }
 
@@ -162,8 +160,10 @@ std::shared_ptr<Work> Communicator::start(std::string_view operation, const at::
   }
   auto work = std::make_shared<Work>(input, on_gpu ? side_stream_ : std::nullopt,
                                      on_gpu && options_.nccl ? detector_->failure_flag() : nullptr);
+  CallSignature signature = signature_for(operation);
+  signature.passes_to_settle = 0;  // it ends at another point of the program on each rank
   auto run = [this, work, body = std::move(body), bytes = value_bytes(input),
-              signature = signature_for(operation)] {
+              signature = std::move(signature)] {
     work->run([&] { return execute(signature, bytes, body); });
   };
 
@@ -210,7 +210,7 @@ void Communicator::rethrow_as_public_error(CallContext& call) {
     std::string text = prefix + ": " + failure.what();
     if (const auto* timeout = dynamic_cast<const Timeout*>(&failure)) {
       text += ".\n" + report_calls(members(), timeout->absent);
-      if (unsettled(signature.failed_passes) > 0) {
+      if (signature.unsettled_passes > 0) {
         text += concat("\nbackward() threw on rank ", members().job->rank,
                        ", so others may still be waiting for it inside their backward pass.");
       }

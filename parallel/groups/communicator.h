@@ -154,17 +154,14 @@ class Communicator {
     }
   }
 
-  static CallSignature signature_for(std::string_view operation) {
-    const int64_t failed = failed_backward_passes();
-    return {.operation = operation,
-            .caller = CallScope::current(),
-            .failed_passes = failed,
-            .latest_pass_failed = failed > 0 && latest_backward_pass_failed()};
+  CallSignature signature_for(std::string_view operation) const {
+    CallSignature signature{.operation = operation, .caller = CallScope::current()};
+    if (const int64_t failed = failed_backward_passes()) note_failures(signature, failed);
+    return signature;
   }
+  void note_failures(CallSignature& signature, int64_t failed_passes) const;
   /// Whether the ranks compare their counts of failed passes in this call.
   bool compares_failures(const CallSignature& signature) const;
-  /// Whether the call's success shows that this rank is in the same step as the others.
-  bool shows_same_step(const CallSignature& signature) const;
   /// The fingerprint of a call by a rank on which a backward pass has thrown.
   Fingerprint fingerprint_after_failures(const CallSignature& signature) const;
   void finish_queued();
@@ -193,8 +190,8 @@ inline int CallContext::size() const { return communicator.members().size(); }
 inline Transport& CallContext::host() const { return *communicator.options_.host; }
 inline Fingerprint CallContext::fingerprint() const {
   if (!communicator.options_.check_calls) return kUnchecked;
-  return signature.failed_passes == 0 ? signature.fingerprint()
-                                      : communicator.fingerprint_after_failures(signature);
+  return signature.unsettled_passes == 0 ? signature.fingerprint()
+                                         : communicator.fingerprint_after_failures(signature);
 }
 
 }  // namespace shardwise::detail

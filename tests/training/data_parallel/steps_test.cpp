@@ -103,6 +103,16 @@ TEST_P(Steps, AfterOneRankThrowsEveryStepIsAnError) {
   }
 }
 
+TEST_P(Steps, AnAsyncCallThatEndsEarlyOnOneRankFakesNoThrow) {
+  Trainer trainer("{}", /*uses_ddp=*/false, /*takes_mean=*/false);
+  ASSERT_EQ(trainer.step(1, Throw::Midway), "threw");
+  // The last rank starts the call late, so the others' next step begins before it has ended.
+  if (rank == size - 1) usleep(200'000);
+  const auto pending = sw::all_reduce_async(values({1}), trainer.groups().world());
+  if (rank == size - 1) pending.wait();
+  EXPECT_EQ(trainer.step(2), "right");
+}
+
 TEST_P(Steps, ACallOfTheNextStepDoesNotPassForAnAgreementToSkip) {
   Trainer trainer("{}", /*uses_ddp=*/false, /*takes_mean=*/false);
   trainer.logs_loss = true;
