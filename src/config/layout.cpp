@@ -165,6 +165,15 @@ Entry find_section(const std::string& text, const std::string& file) {
   return sections[0];
 }
 
+/// YAML ends a line at a lone carriage return, but yaml-cpp does not.
+std::string with_line_feeds(std::string text) {
+  if (text.find('\0') != std::string::npos) return text;  // UTF-16, whose bytes are not characters
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\r' && text[i + 1] != '\n') text[i] = '\n';
+  }
+  return text;
+}
+
 Layout read_layout(const std::string& text, const std::string& file) try {
   check_yaml_limits(text, file);
   const Entry section = find_section(text, file);
@@ -205,9 +214,11 @@ Layout Layout::from_file(const std::filesystem::path& path) {
     throw ConfigError(path.string() + ": cannot read the layout: " + std::strerror(errno));
   }
   text.resize(file.gcount());
-  return detail::read_layout(text, path.string());
+  return detail::read_layout(detail::with_line_feeds(text), path.string());
 }
 
-Layout Layout::from_yaml(const std::string& text) { return detail::read_layout(text, "<text>"); }
+Layout Layout::from_yaml(const std::string& text) {
+  return detail::read_layout(detail::with_line_feeds(text), "<text>");
+}
 
 }  // namespace shardwise

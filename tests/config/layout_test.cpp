@@ -66,6 +66,7 @@ TEST(Layout, FilesAsPeopleWriteThemReadAsTheCleanOne) {
   const std::string clean = meaning("parallel:\n  data: 4\n  tensor: 2\n  check_calls: false\n");
   for (const std::string written : {
            "\xEF\xBB\xBFparallel:\r\n  tensor: 2\r\n  check_calls: False\r\n",
+           "# two\rparallel:\r  tensor: 2  # ranks\r  check_calls: false\r",
            R"({"parallel": {"tensor": "2", "data": -1, "check_calls": false}})",
            "Parallel:\n  TENSOR: '2'\n  Data: AUTO\n  Check-Calls: No\n  Backend: Auto\n",
            "parallel: {tensor: 2.0, data: null, check_calls: off}",
