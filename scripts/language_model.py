@@ -311,6 +311,8 @@ def run(arguments: argparse.Namespace, options: list[str]) -> None:
 
 
 def main() -> None:
+    # A generated character that the terminal's encoding lacks must not lose the whole text.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     arguments, options = parse_arguments()
     try:
         run(arguments, options)
