@@ -9,7 +9,7 @@
 namespace shardwise::detail {
 namespace {
 
-constexpr size_t kLanes = 4;
+constexpr size_t kLanes = 8;
 constexpr size_t kWordsInBlock = 2 * kLanes;
 constexpr size_t kBlockBytes = 4 * kWordsInBlock;
 using Lanes = uint64_t __attribute__((vector_size(kBlockBytes)));
@@ -18,7 +18,7 @@ using Lanes = uint64_t __attribute__((vector_size(kBlockBytes)));
 // multiplication. Each lane holds two words. The high ones are summed alone too, and the low ones'
 // sums are the difference.
 #if defined(__x86_64__)
-__attribute__((target_clones("avx2", "default")))
+__attribute__((target_clones("avx512f", "avx2", "default")))
 #endif
 void add_blocks(Checksum& total, uint64_t first_word, const char* bytes, size_t blocks) {
   Lanes both = {};
