@@ -4,6 +4,7 @@
 #include <cstring>
 #include <iomanip>
 
+#include "kernels/stream_copy.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
@@ -20,7 +21,8 @@ using Lanes = uint64_t __attribute__((vector_size(kBlockBytes)));
 #if defined(__x86_64__)
 __attribute__((target_clones("avx512f", "avx2", "default")))
 #endif
-void add_blocks(Checksum& total, uint64_t first_word, const char* bytes, size_t blocks) {
+void add_blocks(Checksum& total, uint64_t first_word, const char* bytes, size_t blocks,
+                char* copy) {
   Lanes both = {};
   Lanes both_weighted = {};
   Lanes high = {};
@@ -32,6 +34,9 @@ void add_blocks(Checksum& total, uint64_t first_word, const char* bytes, size_t 
     both_weighted += both;
     high += words >> 32;
     high_weighted += high;
+    if (copy == nullptr) continue;
+    stream_copy(reinterpret_cast<std::byte*>(copy) + block * kBlockBytes,
+                reinterpret_cast<const std::byte*>(bytes) + block * kBlockBytes, kBlockBytes);
   }
   const Lanes low = both - (high << 32);
   const Lanes low_weighted = both_weighted - (high_weighted << 32);
@@ -53,13 +58,18 @@ void add_bytes(Checksum& total, uint64_t offset, std::string_view bytes) {
 
 }  // namespace
 
-void Checksum::add(uint64_t offset, std::string_view bytes) {
+void Checksum::add(uint64_t offset, std::string_view bytes, char* copy) {
   const size_t head = std::min<size_t>(bytes.size(), (4 - offset % 4) % 4);
   const size_t blocks = (bytes.size() - head) / kBlockBytes;
   const size_t done = head + blocks * kBlockBytes;
   add_bytes(*this, offset, bytes.substr(0, head));
-  add_blocks(*this, (offset + head) / 4, bytes.data() + head, blocks);
+  add_blocks(*this, (offset + head) / 4, bytes.data() + head, blocks,
+             copy == nullptr ? nullptr : copy + head);
   add_bytes(*this, offset + done, bytes.substr(done));
+  if (copy == nullptr) return;
+  bytes.copy(copy, head);
+  bytes.copy(copy + done, bytes.size() - done, done);
+  end_streaming();
 }
 
 std::string Checksum::text() const {

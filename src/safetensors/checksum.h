@@ -17,8 +17,9 @@ struct Checksum {
   uint64_t sum = 0;
   uint64_t weighted = 0;
 
-  /// Adds `bytes`, which start `offset` bytes into the whole.
-  void add(uint64_t offset, std::string_view bytes);
+  /// Adds `bytes`, which start `offset` bytes into the whole. If `copy` is not null, the same pass
+  /// also copies them there, past the caches.
+  void add(uint64_t offset, std::string_view bytes, char* copy = nullptr);
   bool operator==(const Checksum&) const = default;
 
   /// 32 hexadecimal digits.

@@ -150,8 +150,15 @@ void SafetensorsReader::read(const std::string& name, uint64_t offset, uint64_t 
   Slices& so_far = is_whole ? whole : slices_[name];
   for (uint64_t done = 0; done < bytes; done += kStep) {
     const std::span piece(static_cast<char*>(to) + done, std::min(kStep, bytes - done));
-    file.read(tensor.begin + offset + done, piece.size(), piece.data());
-    so_far.checksum.add(offset + done, {piece.data(), piece.size()});
+    // The kernel fills a cached buffer faster than it fills `to`. That pays for the sum, if the
+    // copy from there can write whole cache lines.
+    const bool is_staged = piece.size() == kStep &&
+                           reinterpret_cast<uintptr_t>(piece.data()) % 64 == 0 && offset % 4 == 0;
+    if (is_staged) staging_.resize(kStep);
+    char* const first_stop = is_staged ? staging_.data() : piece.data();
+    file.read(tensor.begin + offset + done, piece.size(), first_stop);
+    so_far.checksum.add(offset + done, {first_stop, piece.size()},
+                        is_staged ? piece.data() : nullptr);
   }
   so_far.bytes += bytes;
   if (is_whole) check(name, whole);

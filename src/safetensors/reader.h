@@ -53,6 +53,7 @@ class SafetensorsReader {
   std::map<std::string, StoredTensor> tensors_;  // with offsets from the start of their file
   std::map<std::string, std::shared_ptr<const InputFile>> files_;  // by tensor
   mutable std::map<std::string, Slices> slices_;
+  mutable std::vector<char> staging_;
 };
 
 }  // namespace shardwise::detail

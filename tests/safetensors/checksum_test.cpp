@@ -39,4 +39,20 @@ TEST(Checksum, SlicesOfAnyLengthAddUpToTheDefinition) {
   EXPECT_FALSE(Checksum::from_text(std::string(32, 'g')));
 }
 
+TEST(Checksum, CopiesWhileItSumsAtAnyOffsetAndAlignment) {
+  std::string bytes(1000, 0);
+  for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<char>(i * 7 + i / 256);
+  for (size_t offset = 0; offset < 4; ++offset) {
+    for (size_t shift = 0; shift < 64; ++shift) {
+      std::string copy(shift + bytes.size() + 1, '-');
+      Checksum plain;
+      Checksum copying;
+      plain.add(offset, bytes);
+      copying.add(offset, bytes, copy.data() + shift);
+      ASSERT_EQ(copying, plain);
+      ASSERT_EQ(copy, std::string(shift, '-') + bytes + '-');
+    }
+  }
+}
+
 }  // namespace
