@@ -1,7 +1,7 @@
 #include "transport/c10d/nccl_connection.h"
 
 #include <ATen/cuda/CUDAContext.h>
-#include <c10/cuda/CUDAGuard.h>
+#include <c10/core/DeviceGuard.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
@@ -121,7 +121,7 @@ class NcclCommunicators {
     try {
       BlockingWorker().run(
           [task, device = device_] {
-            const c10::cuda::CUDAGuard guard(device);
+            const c10::DeviceGuard guard(device);
             task();
           },
           [&] {
@@ -143,7 +143,7 @@ class NcclCommunicators {
         closed_.wait_for(lock, kPollInterval);
         busy = false;
         for (const auto& entry : communicators_) {
-          const c10::cuda::CUDAGuard guard(device_);
+          const c10::DeviceGuard guard(device_);
           entry.second->check();
           busy |= !entry.second->is_idle();
         }
@@ -163,7 +163,7 @@ class NcclCommunicators {
     for (const auto& entry : std::exchange(communicators_, {})) {
       aborts.emplace_back([communicator = entry.second, device = device_] {
         try {
-          const c10::cuda::CUDAGuard guard(device);
+          const c10::DeviceGuard guard(device);
           communicator->backend->abort();
         } catch (const std::exception& error) {
           TORCH_WARN("cannot abort an NCCL communicator: ", first_line(error));
