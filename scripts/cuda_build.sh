@@ -24,7 +24,7 @@ done
 
 # The files that only this build compiles are linted here, with the CPU environment's clang-tidy.
 torch=$CONDA_PREFIX/include
-./run --cpu exec clang-tidy --quiet src/transport/c10d/nccl_connection.cpp tests/parallel/collectives/cuda_test.cpp \
+./run --cpu exec clang-tidy --quiet src/transport/c10d/nccl_connection.cpp tests/support/gpu_cuda.cpp \
   -- --no-default-config --sysroot="$("$CXX" -print-sysroot)" \
   -std=c++20 -Wall -Wextra -DUSE_DISTRIBUTED -DUSE_C10D_NCCL -I. -Iinclude -Isrc -Itests \
   -isystem "$torch" -isystem "$torch/torch/csrc/api/include" \

@@ -15,6 +15,11 @@ else()
 endif()
 execute_process(COMMAND unshare --mount --net true RESULT_VARIABLE unprivileged ERROR_QUIET)
 
+# It comes before the next flag, since it runs every operator and must be optimised.
+if(NOT TARGET torch_cuda)
+  add_subdirectory(simulated_gpu)
+endif()
+
 # Test code compiles several times faster unoptimised, which takes precompiled headers of its own.
 add_compile_options(-O0)
 shardwise_add_pch(plain_test_pch <gmock/gmock.h> <filesystem> <fstream> <random> <thread>)
@@ -44,10 +49,14 @@ add_library(support_tensors OBJECT support/tensors.cpp)
 use_tensors(support_tensors)
 add_library(support_ranks OBJECT support/ranks.cpp)
 use_tensors(support_ranks)
+add_library(support_gpu OBJECT support/simulation.cpp
+  support/gpu_$<IF:$<TARGET_EXISTS:simulated_gpu>,simulated,cuda>.cpp)
+use_tensors(support_gpu)
 
 add_executable(scenarios scenarios/checkpoints.cpp scenarios/failing.cpp scenarios/healthy.cpp
   scenarios/main.cpp scenarios/processes.cpp scenarios/stress.cpp scenarios/training.cpp)
 use_tensors(scenarios)
+target_link_libraries(scenarios PRIVATE support_gpu)
 
 # add_to_check(FOLDER TARGET...): checking FOLDER, or a folder above it, builds these targets.
 function(add_to_check folder)
@@ -169,37 +178,54 @@ function(add_rank_program folder)
   string(MAKE_C_IDENTIFIER ${folder}_rank_tests program)
   add_executable(${program} $<TARGET_OBJECTS:support_ranks>)
   target_link_libraries(${program} PRIVATE
-    shardwise::shardwise test_settings support_process support_tensors)
-  set(rank_counts 1 2 3 4)
-  if(folder STREQUAL "training")
-    list(APPEND rank_counts 6 8)
-  endif()
+    shardwise::shardwise test_settings support_gpu support_process support_tensors)
   foreach(backend IN LISTS backends)
-    foreach(ranks IN LISTS rank_counts)
-      set(test ${folder}.ranks.${backend}.${ranks})
-      set(filter "")  # a flag would override the user's GTEST_FILTER
-      set(label "")
-      if(ranks GREATER 4)
-        set(filter --gtest_filter=EveryLayout.*)
-        set(label stress)
-      endif()
-      add_test(NAME ${test} ${ARGN} COMMAND shardwise_command run -n ${ranks} --no-bind --
-        $<TARGET_FILE:${program}> ${filter})
-      # These keep cores busy, unlike most other suites, and the larger ones should start first.
-      set_tests_properties(${test} PROPERTIES PROCESSORS 2 COST ${ranks} LABELS "${label}"
-        ENVIRONMENT "SHARDWISE_TEST_BACKEND=${backend};OMP_NUM_THREADS=1")
+    foreach(ranks 1 2 3 4)
+      add_rank_suite(${folder}.ranks.${backend}.${ranks} ${ARGN})
     endforeach()
+    if(folder STREQUAL "training")
+      foreach(ranks 6 8)
+        add_rank_suite(${folder}.ranks.${backend}.${ranks} ${ARGN} LABEL stress FILTER EveryLayout.*)
+      endforeach()
+    endif()
   endforeach()
+  if(TARGET simulated_gpu)
+    add_dependencies(${program} simulated_gpu)
+  endif()
+endfunction()
+
+# add_rank_suite(FOLDER.KIND.BACKEND.RANKS [LABEL L] [FILTER F] [ARGUMENTS OF add_test]). It reads its
+# caller's `program`.
+function(add_rank_suite test)
+  cmake_parse_arguments(suite "" "LABEL;FILTER" "" ${ARGN})
+  string(REPLACE . ";" parts ${test})
+  list(POP_BACK parts ranks backend kind)
+  set(command $<TARGET_FILE:${program}>)
+  if(kind STREQUAL "simulated")
+    list(PREPEND command env LD_PRELOAD=libsimulated_gpu.so)
+  endif()
+  if(suite_FILTER)  # only then, since the flag overrides the user's GTEST_FILTER
+    list(APPEND command --gtest_filter=${suite_FILTER})
+  endif()
+  add_test(NAME ${test} ${suite_UNPARSED_ARGUMENTS}
+    COMMAND shardwise_command run -n ${ranks} --no-bind -- ${command})
+  # These keep cores busy, unlike most other suites, and the larger ones should start first.
+  set_tests_properties(${test} PROPERTIES PROCESSORS 2 COST ${ranks} LABELS "${suite_LABEL}"
+    ENVIRONMENT "SHARDWISE_TEST_BACKEND=${backend};OMP_NUM_THREADS=1")
 endfunction()
 
 # Call it after the last test has been added.
 function(finish_suites)
   get_directory_property(tests TESTS)
   foreach(test IN LISTS tests)
+    set(device ${SHARDWISE_TEST_DEVICE})
+    if(test MATCHES "\\.simulated")
+      set(device simulated)
+    endif()
     # c10d's store looks up the name of each address that it connects to. RES_OPTIONS keeps those
     # queries from leaving the machine.
     set_property(TEST ${test} APPEND PROPERTY ENVIRONMENT
-      RES_OPTIONS=attempts:0 SHARDWISE_TEST_DEVICE=${SHARDWISE_TEST_DEVICE})
+      RES_OPTIONS=attempts:0 SHARDWISE_TEST_DEVICE=${device})
     get_test_property(${test} LABELS label)
     if(label STREQUAL "stress")
       set_property(TEST ${test} PROPERTY TIMEOUT 3600)  # for the long form

@@ -97,6 +97,11 @@ Outcome Process::finish(double seconds) {
   return {*code_, output_};
 }
 
+std::string test_device() {
+  const char* device = std::getenv("SHARDWISE_TEST_DEVICE");
+  return device != nullptr ? device : "cpu";
+}
+
 std::string program(const std::string& name) {
   return fs::read_symlink("/proc/self/exe").replace_filename(name);
 }
@@ -111,8 +116,13 @@ Command launched(int ranks, const Command& command, const Command& options) {
          Command{"--"} + command;
 }
 
+Command on_test_device(const Command& command) {
+  if (test_device() != "simulated") return command;
+  return Command{"env", "LD_PRELOAD=libsimulated_gpu.so"} + command;
+}
+
 Command scenario(const std::string& name, const std::string& layout, const Command& arguments) {
-  return Command{program("scenarios"), name, "parallel: " + layout} + arguments;
+  return on_test_device({program("scenarios"), name, "parallel: " + layout}) + arguments;
 }
 
 Variables plain_rank(int rank, int size, int port) {

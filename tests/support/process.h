@@ -44,10 +44,15 @@ inline Outcome run(const Command& command, const Variables& variables = {}) {
   return Process(command, variables).finish();
 }
 
+/// Where the tests compute: "cpu", "cuda" or "simulated".
+std::string test_device();
+
 /// The path of a program that this build made.
 std::string program(const std::string& name);
 /// `command` under `shardwise run -n ranks`.
 Command launched(int ranks, const Command& command, const Command& options = {});
+/// `command`, on the simulated GPU if that is the device under test.
+Command on_test_device(const Command& command);
 /// The command for one of the programs in tests/scenarios.
 Command scenario(const std::string& name, const std::string& layout = "{}",
                  const Command& arguments = {});

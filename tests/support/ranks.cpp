@@ -2,6 +2,8 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "support/process.h"
+
 namespace {
 
 std::optional<sw::ProcessGroupManager> manager;
@@ -16,7 +18,7 @@ std::string setting(const char* name, const char* fallback) {
 sw::Layout test_layout(const std::string& yaml) {
   sw::Layout layout = sw::Layout::from_yaml("parallel: " + yaml);
   layout.backend = setting("SHARDWISE_TEST_BACKEND", "auto");
-  layout.device = setting("SHARDWISE_TEST_DEVICE", "cpu");
+  layout.device = test_device() == "cpu" ? "cpu" : "cuda";
   layout.share_gpus = true;
   layout.timeout_seconds = std::min(layout.timeout_seconds, 120.0);
   return layout;

@@ -49,3 +49,9 @@ class OnEachGroup : public testing::TestWithParam<std::string> {
 #define WITH_PEERS(Suite)                               \
   GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite); \
   INSTANTIATE_ON(Suite, world().size() > 1 ? group_names() : std::vector<std::string>{})
+/// For tests that need a GPU, and that `condition` holds. Otherwise the suite has no instance.
+#define ON_GPUS(Suite, condition)                                         \
+  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite);                   \
+  INSTANTIATE_ON(Suite, shared_groups().device().is_cuda() && (condition) \
+                            ? group_names()                               \
+                            : std::vector<std::string>{})
