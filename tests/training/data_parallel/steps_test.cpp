@@ -67,6 +67,10 @@ GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Steps);
 INSTANTIATE_ON(Steps, std::vector<std::string>(world().size() > 1 ? 1 : 0, "world"));
 
 TEST_P(Steps, AfterAllRanksThrowAtAnyPlacesTheStepsAreRight) {
+  // Nested passes, on the CPU and on the device under test, must not disturb the counting.
+  const auto sine = [](const Tensor& x) { return x.sin(); };
+  const Tensor on_cpu = sw::recompute(sine, torch::ones({1}, torch::kDouble).requires_grad_());
+  sw::recompute(sine, on_cpu.to(doubles())).sum().backward();
   for (const bool uses_ddp : {false, true}) {
     Trainer trainer("{}", uses_ddp, /*takes_mean=*/false);
     ASSERT_EQ(trainer.step(1), "right");
