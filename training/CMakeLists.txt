@@ -22,6 +22,7 @@ target_sources(shardwise PRIVATE
   external_tensors.cpp
   optim/adamw.cpp
   optim/clip_grad_norm.cpp
+  output_samples.cpp
   recompute.cpp
   replay.cpp
   subgraph.cpp

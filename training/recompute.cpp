@@ -17,6 +17,7 @@
 #include <set>
 
 #include "shardwise/errors.h"
+#include "training/output_samples.h"
 #include "training/replay.h"
 
 namespace shardwise::detail {
@@ -87,14 +88,6 @@ struct Pass {
   bool is_running = false;
 };
 
-[[noreturn]] void reject_second_run() {
-  throw Error(
-      "recompute: the function did not compute in backward what it computed in forward. Between "
-      "the two, do not call eval(), train() or to(), freeze a parameter, or change anything else "
-      "that it uses. It must draw random numbers from the default generators, and must not cache a "
-      "tensor that needs a gradient.");
-}
-
 /// The gradients of the exits in `wanted`.
 variable_list run_backward(const FirstRun& first, const std::map<size_t, Tensor>& upstream,
                            const std::vector<bool>& wanted) {
@@ -108,10 +101,8 @@ variable_list run_backward(const FirstRun& first, const std::map<size_t, Tensor>
     for (const auto& [index, gradient] : upstream) {
       const FirstRun::Root& expected = first.roots[index];
       const Subgraph::Walk walk = graph.walk(roots.tensors[index]);
-      if (walk.structure != expected.structure ||
-          !samples_agree(expected.sample, sample_of(roots.tensors[index]))) {
-        reject_second_run();
-      }
+      if (walk.structure != expected.structure) reject_second_run();
+      compare_samples(expected.sample, sample_of(roots.tensors[index]));
       std::set<size_t> reached;
       for (const Subgraph::Exit& exit : walk.exits) {
         const auto found = expected.exits.find(id_of(*exit.edge));

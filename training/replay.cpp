@@ -13,7 +13,6 @@ namespace shardwise::detail {
 namespace {
 
 constexpr std::array kAutocastDevices = {c10::kCPU, c10::kCUDA};
-constexpr int64_t kSampleValues = 4096;
 
 /// The default generators of the CPU and of the inputs' devices.
 RngState rng_state_for(const std::vector<at::Tensor>& inputs) {
@@ -98,27 +97,6 @@ void Replay::run_again(const Use& use) const {
     graph.close();
     use(outputs, graph);
   });
-}
-
-at::Tensor sample_of(const at::Tensor& output) {
-  // The step is odd, so that it does not stay in one column.
-  const int64_t step = output.numel() / kSampleValues | 1;
-  return output.detach().take(
-      at::arange(0, output.numel(), step, output.options().dtype(at::kLong)));
-}
-
-bool samples_agree(const at::Tensor& first, const at::Tensor& second) {
-  if (first.sizes() != second.sizes() || first.dtype() != second.dtype()) return false;
-  if (first.equal(second)) return true;
-  // Some GPU kernels add in a different order each time, which can change a value's last bit.
-  const double tolerance = !first.is_cpu() && first.element_size() == 2 ? 2e-2 : 1e-5;
-  const auto wide = first.is_complex() ? at::kComplexDouble : at::kDouble;
-  const at::Tensor expected = first.to(at::kCPU, wide);
-  // A value near zero rounds as the others do. But a mask's -1e9 must not set the scale for all.
-  const at::Tensor sizes = std::get<0>(at::_unique(expected.abs().nan_to_num(0, 0)));
-  const double scale = std::min(sizes.max().item<double>(), 10 * sizes.median().item<double>());
-  return second.to(at::kCPU, wide)
-      .allclose(expected, tolerance, tolerance * scale, /*equal_nan=*/true);
 }
 
 }  // namespace shardwise::detail

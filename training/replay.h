@@ -48,8 +48,4 @@ class Replay {
   ExternalTensors externals_;
 };
 
-/// Some values of an output, by which a second run that went differently is noticed.
-at::Tensor sample_of(const at::Tensor& output);
-bool samples_agree(const at::Tensor& first, const at::Tensor& second);
-
 }  // namespace shardwise::detail

@@ -43,6 +43,7 @@ struct Pass {
 
   std::atomic<bool> has_ended = false;
   bool is_on_worker = false;
+  std::vector<std::function<void()>> checks;
   std::vector<std::pair<std::function<void()>, std::function<void()>>> listeners;
 };
 
@@ -140,6 +141,7 @@ class Passes {
 };
 
 void Pass::end() {
+  for (const auto& check : checks) check();
   has_ended = true;
   Passes::instance().release(*this);
   for (const auto& listener : listeners) listener.first();
@@ -207,6 +209,12 @@ void at_end_of_backward(std::function<void()> on_end, std::function<void()> on_t
   const auto pass = current_pass();
   const std::lock_guard lock(Passes::instance().mutex);
   pass->listeners.emplace_back(std::move(on_end), std::move(on_throw));
+}
+
+void check_at_end_of_backward(std::function<void()> check) {
+  const auto pass = current_pass();
+  const std::lock_guard lock(Passes::instance().mutex);
+  pass->checks.push_back(std::move(check));
 }
 
 }  // namespace shardwise::detail

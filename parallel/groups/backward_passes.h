@@ -26,5 +26,8 @@ bool latest_backward_pass_failed();
 /// Call it during a backward pass. `on_end` runs when the outermost pass ends, or else `on_throw`,
 /// which must not throw.
 void at_end_of_backward(std::function<void()> on_end, std::function<void()> on_throw);
+/// Call it during a backward pass. `check` runs before any `on_end`. If it throws, the pass has
+/// failed as if a node had thrown.
+void check_at_end_of_backward(std::function<void()> check);
 
 }  // namespace shardwise::detail
