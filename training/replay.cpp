@@ -2,6 +2,7 @@
 
 #include <ATen/Functions.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/util/ScopeExit.h>
 
 #include "layers/dropout_scope.h"
@@ -14,11 +15,16 @@ namespace {
 
 constexpr std::array kAutocastDevices = {c10::kCPU, c10::kCUDA};
 
-/// The default generators of the CPU and of the inputs' devices.
+/// The default generators of the CPU, of the inputs' devices and of the current GPU, which the
+/// function may use for tensors that it captures.
 RngState rng_state_for(const std::vector<at::Tensor>& inputs) {
   std::vector<c10::Device> devices;
   devices.reserve(inputs.size());
   for (const at::Tensor& input : inputs) devices.push_back(input.device());
+  const auto& cuda = at::detail::getCUDAHooks();
+  if (cuda.hasCUDA() && cuda.hasPrimaryContext(cuda.current_device())) {
+    devices.emplace_back(c10::kCUDA, cuda.current_device());
+  }
   return RngState(devices);
 }
 
@@ -90,7 +96,7 @@ void Replay::run_again(const Use& use) const {
     const auto outputs = [&] {
       // So that these calls never pair with those of a rank that is in a forward pass.
       const CallScope caller("recompute");
-      const auto restore = c10::make_scope_exit([now = rng_state_for(inputs_)] { now.restore(); });
+      const auto restore = c10::make_scope_exit([now = rng_state_.again()] { now.restore(); });
       rng_state_.restore();
       return call();
     }();

@@ -28,6 +28,12 @@ RngState::RngState(const std::vector<c10::Device>& devices)
   }
 }
 
+RngState RngState::again() const {
+  RngState now = *this;
+  for (auto& [device, state] : now.states_) state = generator_state(device);
+  return now;
+}
+
 void RngState::broadcast(const Group& group) const {
   for (const auto& entry : states_) broadcast_(entry.second, 0, group);
 }

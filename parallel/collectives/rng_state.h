@@ -19,6 +19,8 @@ class RngState {
  public:
   explicit RngState(const std::vector<c10::Device>& devices);
 
+  /// A new snapshot of the same generators.
+  RngState again() const;
   /// Replaces the snapshot by that of the group's first rank.
   void broadcast(const Group& group) const;
   void restore() const;

@@ -206,4 +206,23 @@ TEST_P(Recompute, ASequenceParallelColumnKeepsOnlyItsShard) {
   EXPECT_THAT(error_of<c10::Error>([&] { y.sum().backward(); }), Mentions("inplace", "[2, 3]"));
 }
 
+TEST(RecomputeAlone, DrawsTheSameOnADeviceThatNoInputIsOn) {
+  const Tensor weight = torch::ones({64}, doubles()).requires_grad_();
+  const auto function = [&](const Tensor& scale) {
+    return torch::dropout(weight, 0.5, /*train=*/true) * scale;
+  };
+  const Tensor y = sw::recompute(function, torch::ones({}));
+  y.sum().backward();
+  EXPECT_SAME(weight.grad(), y);
+}
+
+TEST(RecomputeAlone, RefusesASecondRunWithOtherValuesOnEveryDevice) {
+  const Tensor x = values({1, 2, 3}).requires_grad_();
+  double factor = 2;
+  const Tensor fine = sw::recompute([](const Tensor& input) { return input.to(torch::kHalf); }, x);
+  const Tensor y = sw::recompute([&](const Tensor& input) { return input * factor; }, fine);
+  factor = 3;
+  EXPECT_THAT(error_of<sw::Error>([&] { y.sum().backward(); }), Mentions("did not compute"));
+}
+
 }  // namespace
