@@ -119,8 +119,10 @@ at::Tensor EmbeddingImpl::look_up(const at::Tensor& local_ids) {
     at::embedding_renorm_(weight, local_ids.contiguous(), static_cast<float>(*options.max_norm()),
                           static_cast<float>(options.norm_type()));
   }
-  return at::embedding(weight, local_ids, local_padding_row().value_or(-1),
-                       options.scale_grad_by_freq(), options.sparse());
+  // Without ids there is nothing to scale, and CUDA's backward would fail to launch its kernel.
+  const bool scales = options.scale_grad_by_freq() && local_ids.numel() > 0;
+  return at::embedding(weight, local_ids, local_padding_row().value_or(-1), scales,
+                       options.sparse());
 }
 
 at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {

@@ -42,6 +42,19 @@ TEST_P(Embeddings, EveryStockOptionGivesTheStockResult) {
   }
 }
 
+TEST_P(Embeddings, ARankThatHoldsNoneOfTheIdsGetsAZeroGradient) {
+  using Options = nn::EmbeddingOptions;
+  for (const Options& options : {Options(8, 2).scale_grad_by_freq(true),
+                                 Options(8, 2).max_norm(1e9), Options(8, 2).sparse(true)}) {
+    sw::VocabParallelEmbedding table(options, group);
+    table->to(doubles().device(), torch::kDouble);
+    table(ids_of({0, 0})).sum().backward();
+    const Tensor expected = torch::zeros({8, 2}, doubles());
+    expected[0] = options.scale_grad_by_freq() ? 1 : 2;
+    EXPECT_SAME(sw::full_gradients(table, shared_groups())["weight"], expected);
+  }
+}
+
 TEST_P(Embeddings, InitialValuesAndGeneratorEqualStock) {
   // Under 16 values; a block and a little; several blocks.
   for (const auto& [rows, width] : {std::pair{3, 5}, {87383, 3}, {50257, 13}}) {
