@@ -28,5 +28,6 @@ target_sources(shardwise PRIVATE
   subgraph.cpp
   verify/batch_check.cpp
   verify/diagnosis.cpp
+  verify/full_precision.cpp
   verify/value_distance.cpp
   verify/verify.cpp)

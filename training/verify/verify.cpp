@@ -13,6 +13,7 @@
 #include "shardwise/training/gradients.h"
 #include "training/verify/batch_check.h"
 #include "training/verify/diagnosis.h"
+#include "training/verify/full_precision.h"
 #include "training/verify/value_distance.h"
 #include "util/text.h"
 
@@ -286,6 +287,7 @@ VerifyReport verify_model(const std::function<ModelAndLoss(const ProcessGroupMan
   }
   const auto restore = c10::make_scope_exit([now = RngState({groups.device()})] { now.restore(); });
   const at::AutoGradMode with_grad(true);
+  const FullPrecision no_tf32;
   return Verification(make, groups).run(tolerance);
 }
 

@@ -251,4 +251,24 @@ TEST_P(PlantedMistake, BatchesThatDifferInShapeWithinOneCopyAreAnErrorOnAllRanks
   EXPECT_THAT(error_of<sw::Error>(verify), Mentions("different batches"));
 }
 
+TEST(VerifyAnyModel, ComputesWithoutTf32AndThenAllowsItAgain) {
+  at::Context& context = at::globalContext();
+  const auto allowed = [&] {
+    return std::pair(context.allowTF32CuDNN(), context.allowTF32CuBLAS());
+  };
+  context.setAllowTF32CuBLAS(true);
+  ASSERT_EQ(allowed(), std::pair(true, true));
+  const auto report = sw::verify([](const auto&) { return nn::Linear(2, 1); },
+                                 [&](nn::Linear& model, const auto&) {
+                                   EXPECT_EQ(allowed(), std::pair(false, false));
+                                   return model(torch::ones({2})).sum();
+                                 },
+                                 shared_groups());
+  EXPECT_TRUE(report.ok()) << report;
+  EXPECT_EQ(allowed(), std::pair(true, true));
+  EXPECT_NE(context.float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL),
+            at::Float32Precision::TF32);
+  context.setAllowTF32CuBLAS(false);
+}
+
 }  // namespace
