@@ -86,6 +86,12 @@ Tensor all_reduce_(CallContext& call, const Tensor& x, ReduceOp op) {
   return write_back(x, wire.decode(values));
 }
 
+std::shared_ptr<Work> start_all_reduce_(const Tensor& x, const Group& group, ReduceOp op) {
+  return group.communicator().start("all_reduce", x, [x, op](CallContext& call) {
+    return Work::Tensors{all_reduce_(call, x, op)};
+  });
+}
+
 }  // namespace detail
 
 Tensor all_reduce(const Tensor& x, const Group& group, ReduceOp op) {

@@ -33,6 +33,10 @@ class Work {
 
   void run(const std::function<Tensors()>& call) noexcept;
   const Tensors& wait();
+  /// Throws the call's error if it already has one. Neither the host nor a stream waits.
+  void throw_if_failed() {
+    if (is_ready() && error_) wait();
+  }
   /// Whether the call has ended within `limit`. It does not throw the call's error.
   bool ends_within(std::chrono::milliseconds limit);
   bool is_ready() const { return ready_.load(std::memory_order_acquire); }

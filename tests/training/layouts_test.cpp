@@ -16,7 +16,7 @@ struct Sizes {
 
 /// The features that a run uses. Each is drawn at random, except `ddp`, which takes both values.
 struct Switches {
-  bool ddp, initialize, dropout, recompute;
+  bool ddp, initialize, dropout, recompute, same_graph;
 };
 
 /// Stock modules only, except for the dropout, whose mask is our own.
@@ -119,7 +119,10 @@ void train_both(const sw::ProcessGroupManager& groups, const Sizes& n, const Swi
   model.to(groups.device(), torch::kDouble);
   sw::sync_parameters(model, groups);
   std::optional<sw::DistributedDataParallel> ddp;
-  if (use.ddp) ddp.emplace(model, groups, /*bucket_bytes=*/200);
+  if (use.ddp) {
+    ddp.emplace(model, groups,
+                sw::DistributedDataParallelOptions().bucket_bytes(200).same_graph(use.same_graph));
+  }
   const auto options = torch::optim::SGDOptions(0.1).momentum(0.5);
   torch::optim::SGD twin_optimizer(twin.parameters(), options);
   torch::optim::SGD optimizer(sw::parameters(model), options);
@@ -180,12 +183,14 @@ TEST(EveryLayout, TrainsToTheOneProcessParameters) {
       const int widest = std::max({data, tensor, ranks / (data * tensor)});
       const bool is_slow = ranks > 4 && widest > 3 && groups.world().backend() != "shm";
       for (const bool ddp : {false, true}) {
-        const Switches use{ddp, between(0, 1) == 1, between(0, 1) == 1, between(0, 1) == 1};
+        const Switches use{ddp, between(0, 1) == 1, between(0, 1) == 1, between(0, 1) == 1,
+                           between(0, 1) == 1};
         // Small enough that some ranks get no samples, tokens or hidden units.
         const Sizes n{between(3, 11), between(3, 6), between(1, 13), between(3, 9), between(2, 9)};
         SCOPED_TRACE(c10::str(yaml, " ddp ", ddp, " initialize ", use.initialize, " dropout ",
-                              use.dropout, " recompute ", use.recompute, " hidden ", n.hidden,
-                              " length ", n.length, " batch ", n.batch));
+                              use.dropout, " recompute ", use.recompute, " same_graph ",
+                              use.same_graph, " hidden ", n.hidden, " length ", n.length, " batch ",
+                              n.batch));
         if (!is_slow || is_stress_run()) train_both(groups, n, use);
       }
     }

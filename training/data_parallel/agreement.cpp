@@ -14,9 +14,7 @@ enum Field { kFailures, kNegatedFailures, kRounds, kNegatedRounds, kModelChanged
 
 void all_reduce_max_(const at::Tensor& x, const Group& data, const std::function<void()>& poll) {
   if (!poll) return void(all_reduce_(x, data, ReduceOp::Max));
-  const auto work = data.communicator().start("all_reduce", x, [x](CallContext& call) {
-    return Work::Tensors{all_reduce_(call, x, ReduceOp::Max)};
-  });
+  const auto work = start_all_reduce_(x, data, ReduceOp::Max);
   while (!work->ends_within(kPollInterval)) poll();
   work->wait();
 }

@@ -5,8 +5,14 @@
 // correctly (a sparse one, or one that changed after it was sent) is averaged from those local
 // values afterwards. Without overlap no bucket starts early, so all are averaged that way.
 //
-// A pass that throws still sends all its buckets, so that the ranks' buckets stay paired. The ranks
-// compare on `data` itself, so a rank that has gone on to its next forward pass is noticed at once.
+// On the host the buckets have a group of their own, so they need not be in order with the model's
+// calls. A pass that throws still sends all its buckets, so that the ranks' buckets stay paired.
+// The ranks compare on `data` itself, so a rank that has gone on to its next forward pass is
+// noticed at once.
+//
+// NCCL needs all calls in one order, across groups too. Ranks that use different parameters would
+// start a bucket at different points among the model's calls. So there a bucket starts early only
+// with `same_graph`, and is an ordinary call on `data`, where a wrong order is a mismatch.
 
 #include "shardwise/training/distributed_data_parallel.h"
 
@@ -18,8 +24,8 @@
 #include "layers/gradient_sum.h"
 #include "layers/model/model_copies.h"
 #include "parallel/collectives/duplicate_group.h"
-#include "parallel/groups/communicator.h"
-#include "shardwise/parallel/collectives.h"
+#include "parallel/collectives/reduce.h"
+#include "shardwise/errors.h"
 #include "training/data_parallel/agreement.h"
 #include "training/data_parallel/model_watch.h"
 
@@ -42,8 +48,8 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     std::vector<bool> ready;
     std::vector<bool> sent;
     std::vector<bool> late;
-    std::vector<Pending<>> started;  // one for each of the first buckets
-    size_t members_ready = 0;        // how many of the next bucket's first members are ready
+    std::vector<std::shared_ptr<detail::Work>> started;  // one for each of the first buckets
+    size_t members_ready = 0;  // how many of the next bucket's first members are ready
   };
 
   /// What the plan depends on, for each parameter: wanted, dtype, device and size.
@@ -79,7 +85,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     // After a pass that threw, its buckets may still be in flight: take new ones.
     replan(/*force=*/unfinished);
     unfinished = true;
-    ++rounds;
+    if (has_own_group) ++rounds;
     const std::vector<bool> none(parameters.size());
     return {none, none, none, {}};
   }
@@ -91,7 +97,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     std::vector<bool> wanted;
     for (size_t i = 0; i < parameters.size(); ++i) {
       const at::Tensor& tensor = parameters[i].tensor;
-      wanted.push_back(group.communicator().overlaps() && tensor.requires_grad() && !sparse[i]);
+      wanted.push_back(overlaps && tensor.requires_grad() && !sparse[i]);
       now.emplace_back(wanted.back(), tensor.scalar_type(), tensor.device(), tensor.numel());
     }
     if (!force && now == planned_for) return;
@@ -101,8 +107,12 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
 
   void start_next(BackwardPass& pass) {
     detail::Bucket& bucket = buckets[pass.started.size()];
-    const detail::CallScope caller("DistributedDataParallel > " + bucket.label());
-    pass.started.push_back(all_reduce_async_(bucket.pack(parameters), group, ReduceOp::Mean));
+    const detail::CallScope caller(has_own_group ? "DistributedDataParallel"
+                                                 : "DistributedDataParallel with same_graph");
+    const detail::CallScope contents(bucket.label());
+    pass.started.push_back(
+        detail::start_all_reduce_(bucket.pack(parameters), group, ReduceOp::Mean));
+    if (!has_own_group) pass.started.back()->throw_if_failed();
     for (const size_t index : bucket.members()) pass.sent[index] = true;
     pass.members_ready = 0;
   }
@@ -112,6 +122,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
   }
 
   void abandon(BackwardPass& pass) noexcept {
+    if (!has_own_group) return;
     const std::lock_guard lock(mutex);
     try {
       start_rest(pass);
@@ -123,16 +134,14 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
   /// Compares this pass with the other ranks', and waits for the buckets.
   detail::Agreement agree(const BackwardPass& pass, const detail::StepState& mine) {
     const auto throw_bucket_errors = [&] {
-      for (const auto& pending : pass.started) {
-        if (pending.ready()) pending.wait();
-      }
+      for (const auto& work : pass.started) work->throw_if_failed();
     };
     detail::Agreement agreed = [&] {
       const detail::CallScope caller("DistributedDataParallel");
       return buckets.empty() ? detail::agree_on_step(mine, data)
                              : detail::agree_on_step(mine, data, throw_bucket_errors);
     }();
-    std::vector<Pending<>> started = pass.started;
+    auto started = pass.started;
     // A pass that threw before its first gradient sent no buckets, while another rank's may have.
     for (int64_t round = mine.bucket_rounds; round < agreed.greatest.bucket_rounds; ++round) {
       BackwardPass extra = begin_round();
@@ -140,7 +149,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
       started.insert(started.end(), extra.started.begin(), extra.started.end());
     }
     rounds = 0;
-    for (const auto& pending : started) pending.wait();
+    for (const auto& work : started) work->wait();
     return agreed;
   }
 
@@ -180,7 +189,9 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
   }
 
   Group data;
-  Group group;  // its duplicate, for the gradients
+  Group group;                 // for the gradients
+  bool has_own_group = false;  // or else `group` is `data`
+  bool overlaps = false;
   detail::ModelWatch watch;
   int64_t bucket_bytes = 0;
   detail::Parameters parameters;  // none when there is one copy of the model
@@ -197,9 +208,15 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
 
 DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessGroupManager& groups,
                                                  int64_t bucket_bytes)
+    : DistributedDataParallel(model, groups,
+                              DistributedDataParallelOptions().bucket_bytes(bucket_bytes)) {}
+
+DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessGroupManager& groups,
+                                                 const DistributedDataParallelOptions& options)
     : reducer_(std::make_shared<Reducer>()) {
   namespace autograd = torch::autograd::impl;
-  if (bucket_bytes < 1) throw ConfigError("DistributedDataParallel: give 1 or more bucket bytes");
+  if (options.bucket_bytes() < 1)
+    throw ConfigError("DistributedDataParallel: give 1 or more bucket bytes");
   if (groups.data().size() == 1) return;
   const detail::CallScope caller("DistributedDataParallel");
   auto parameters = detail::replicated_over_data(model, groups);
@@ -216,12 +233,15 @@ DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessG
   detail::tell_dropouts_their_copy(model, groups.data());
   for (const auto& entry : parameters) detail::average_sum_over_data(entry.tensor);
 
-  // The buckets need their own communicator, because one rank may start a bucket before a call that
-  // the model makes on `data`, and another rank after it.
-  reducer_->group = detail::duplicate_group(groups.data(), "data (gradient buckets)");
+  const bool on_host = groups.data().backend() != "nccl";
+  reducer_->has_own_group = on_host;
+  reducer_->group =
+      on_host ? detail::duplicate_group(groups.data(), "data (gradient buckets)") : groups.data();
+  reducer_->overlaps =
+      reducer_->group.communicator().overlaps() && (on_host || options.same_graph());
   reducer_->data = groups.data();
   reducer_->watch = {model, parameters};
-  reducer_->bucket_bytes = bucket_bytes;
+  reducer_->bucket_bytes = options.bucket_bytes();
   reducer_->sparse.resize(parameters.size());
   reducer_->parameters = std::move(parameters);
   for (size_t i = 0; i < reducer_->parameters.size(); ++i) {

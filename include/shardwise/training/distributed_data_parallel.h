@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/arg.h>
+
 #include <memory>
 
 #include "shardwise/layers/module_ref.h"
@@ -7,10 +9,20 @@
 
 namespace shardwise {
 
-/// While this object exists, `backward()` averages the gradients, as `sync_gradients` does. On Gloo
-/// and NCCL it all-reduces each bucket of gradients as soon as it is ready. It does not wrap the
-/// model: call the model as before. Nor does it broadcast the initial values: call
-/// `sync_parameters` for that.
+/// Options for `DistributedDataParallel`.
+struct DistributedDataParallelOptions {
+  /// The size of the buckets that are sent during backward.
+  TORCH_ARG(int64_t, bucket_bytes) = 8 << 20;
+  /// Your word that, in each backward pass, all ranks use the same parameters in the same order.
+  /// NCCL needs it to send buckets during backward, and without it sends them when backward ends.
+  /// Other backends do not need it. If it is untrue, the gradients are right or the pass throws.
+  TORCH_ARG(bool, same_graph) = false;
+};
+
+/// While this object exists, `backward()` averages the gradients, as `sync_gradients` does. On
+/// Gloo, and with `same_graph` on NCCL, it all-reduces each bucket of gradients as soon as it is
+/// ready. It does not wrap the model: call the model as before. Nor does it broadcast the initial
+/// values: call `sync_parameters` for that.
 ///
 /// Every rank must make the same number of backward passes, each reaching at least one parameter.
 ///
@@ -36,8 +48,10 @@ class DistributedDataParallel {
     std::shared_ptr<Reducer> reducer_;
   };
 
-  /// All ranks call it. The model must have all its parameters by now. `bucket_bytes` is the size
-  /// of the buckets that are sent during backward.
+  /// All ranks call it. The model must have all its parameters by now.
+  DistributedDataParallel(ModuleRef model, const ProcessGroupManager& groups,
+                          const DistributedDataParallelOptions& options);
+  /// The same, with the default options except for `bucket_bytes`.
   DistributedDataParallel(ModuleRef model, const ProcessGroupManager& groups,
                           int64_t bucket_bytes = 8 << 20);
   DistributedDataParallel(DistributedDataParallel&&) noexcept = default;

@@ -41,6 +41,11 @@ struct Awkward : nn::Module {
   std::map<std::string, Tensor> extra;
 };
 
+/// Buckets that are sent during backward on every backend that overlaps.
+sw::DistributedDataParallelOptions buckets_of(int64_t bytes) {
+  return sw::DistributedDataParallelOptions().bucket_bytes(bytes).same_graph(true);
+}
+
 class DataParallel : public testing::Test {
  protected:
   void expect_one_process_gradients(const Awkward& model, int passes = 1) const {
@@ -74,9 +79,11 @@ TEST_F(DataParallel, SyncGradientsTakesEveryKindOfParameter) {
 }
 
 TEST_F(DataParallel, BackwardDoesTheSameWhileDdpLives) {
-  for (const int64_t bucket_bytes : {1, 100, 1 << 20}) {
+  // This model makes no call of its own, so an untrue `same_graph` does no harm.
+  for (const auto& options :
+       {buckets_of(1), buckets_of(100), buckets_of(1 << 20), buckets_of(100).same_graph(false)}) {
     Awkward model;
-    const sw::DistributedDataParallel ddp(model, groups, bucket_bytes);
+    const sw::DistributedDataParallel ddp(model, groups, options);
     for (int step = 0; step < 3; ++step) {
       model.extra["frozen"].set_requires_grad(step == 1);
       model.zero_grad();
@@ -127,7 +134,7 @@ TEST_F(DataParallel, AGradientThatGrowsAfterItWasSentIsStillRight) {
   nn::Module model;
   const Tensor early = model.register_parameter("early", values({1}));
   const Tensor twice = model.register_parameter("twice", values({1}));
-  const sw::DistributedDataParallel ddp(model, groups, 1);
+  const sw::DistributedDataParallel ddp(model, groups, buckets_of(1));
   const Tensor first = with_backward_action(early, [&] {
     const at::AutoGradMode with_grad(true);
     if (rank == 0) (twice * 10 * size).sum().backward();  // as re-entrant recomputation does
@@ -141,7 +148,7 @@ TEST_F(DataParallel, ABackwardPassThatThrowsSpoilsNoLaterOne) {
   nn::Module model;
   const Tensor early = model.register_parameter("early", values({1}));
   const Tensor late = model.register_parameter("late", values({1}));
-  const sw::DistributedDataParallel ddp(model, groups, 1);
+  const sw::DistributedDataParallel ddp(model, groups, buckets_of(1));
   const Tensor broken = with_backward_action(early, [] { throw std::runtime_error("no"); });
   EXPECT_THROW((broken * late).sum().backward(), std::runtime_error);
   model.zero_grad();
@@ -164,13 +171,14 @@ TEST_P(DataPeers, BucketsAreSentDuringBackwardAndNamedOnAMismatch) {
   nn::Module model;
   const Tensor one = model.register_parameter("one", values({1}), rank == 0);
   const Tensor other = model.register_parameter("other", values({1}), rank != 0);
-  const sw::DistributedDataParallel ddp(model, groups, 8);
+  const sw::DistributedDataParallel ddp(model, groups, buckets_of(8));
+  const bool on_nccl = layout.backend == "nccl";  // where both ranks throw in the bucket's own call
   const Tensor input = with_backward_action(values({1}).requires_grad_(), [&] {
-    if (rank == 0) sw::barrier(group);
+    if (rank == 0 && !on_nccl) sw::barrier(group);
   });
   EXPECT_THAT(error_of<sw::MismatchError>([&] { (input * one * other).sum().backward(); }),
-              Mentions("gradient buckets", "`one`", "`other`"));
-  if (rank != 0) sw::barrier(group);
+              Mentions(on_nccl ? "same_graph" : "gradient buckets", "`one`", "`other`"));
+  if (rank != 0 && !on_nccl) sw::barrier(group);
 }
 
 TEST_P(DataPeers, WithoutOverlapNoBucketIsSentDuringBackward) {
@@ -181,7 +189,7 @@ TEST_P(DataPeers, WithoutOverlapNoBucketIsSentDuringBackward) {
     const sw::ProcessGroupManager groups(layout);
     nn::Sequential model(nn::Linear(2, 2), nn::Linear(2, 2));
     model->to(doubles().device(), torch::kDouble);
-    const sw::DistributedDataParallel ddp(model, groups, /*bucket_bytes=*/1);
+    const sw::DistributedDataParallel ddp(model, groups, buckets_of(1));
     const int64_t before = groups.data().counters().calls;
     model->forward(values({1, 2})).sum().backward();
     return groups.data().counters().calls - before;
@@ -190,6 +198,65 @@ TEST_P(DataPeers, WithoutOverlapNoBucketIsSentDuringBackward) {
   // parameters during backward, or one bucket for all of them at its end.
   EXPECT_EQ(calls_with(true), 1 + 4);
   EXPECT_EQ(calls_with(false), 1 + 1);
+}
+
+/// A chain of scalings with a collective after each.
+struct Chain : nn::Module {
+  Chain() {
+    for (int i = 0; i < 4; ++i) scales.push_back(register_parameter(c10::str(i), values({i + 2})));
+  }
+  /// Bit i of `used` says whether scale i takes part. `join` makes the collective.
+  template <typename Join>
+  Tensor loss(unsigned used, const Join& join) const {
+    Tensor x = scales[0] * 1;
+    for (size_t i = 1; i < scales.size(); ++i) x = join((used >> i & 1) == 1 ? x * scales[i] : x);
+    return x.sum();
+  }
+  std::vector<Tensor> scales;
+};
+
+TEST_P(DataPeers, RanksMayUseAnyParametersAmongTheModelsOwnCalls) {
+  const sw::ProcessGroupManager groups(test_layout("{timeout_seconds: 20}"));
+  Chain model;
+  const sw::DistributedDataParallel ddp(model, groups, /*bucket_bytes=*/1);
+  std::mt19937 random(1);
+  for (int round = 0; round < 12; ++round) {
+    std::vector<unsigned> used(size);
+    for (unsigned& bits : used) bits = random();
+    const sw::Group& over = round % 2 == 0 ? groups.data() : groups.world();
+    const auto loss_of = [&](const Chain& chain) {
+      return chain.loss(used[rank],
+                        [&](const Tensor& x) { return sw::all_reduce_with_grad(x, over); });
+    };
+    const Chain plain;
+    loss_of(plain).backward();
+    sw::sync_gradients(plain, groups);
+    model.zero_grad();
+    loss_of(model).backward();
+    for (size_t i = 0; i < model.scales.size(); ++i) {
+      ASSERT_EQ(model.scales[i].grad().defined(), plain.scales[i].grad().defined());
+      if (model.scales[i].grad().defined()) {
+        EXPECT_CLOSE(model.scales[i].grad(), plain.scales[i].grad());
+      }
+    }
+  }
+}
+
+using DataPeersOnNccl = OnEachGroup;
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(DataPeersOnNccl);
+INSTANTIATE_ON(DataPeersOnNccl,
+               std::vector<std::string>(world().backend() == "nccl" ? 1 : 0, "world"));
+
+TEST_P(DataPeersOnNccl, AnUntrueSameGraphIsNamedAtOnce) {
+  const sw::ProcessGroupManager groups(test_layout());
+  const Chain model;
+  const sw::DistributedDataParallel ddp(model, groups, buckets_of(1));
+  const Tensor loss = model.loss(rank == 0 ? 0b1111 : 0b0111, [&](const Tensor& x) {
+    return sw::all_reduce_with_grad(x, groups.data());
+  });
+  EXPECT_THAT(error_of<sw::MismatchError>([&] { loss.backward(); }),
+              Mentions("with same_graph > the bucket of `3`", "all_reduce_with_grad"));
+  const sw::ProcessGroupManager afresh(test_layout());  // which clears the count of failed passes
 }
 
 TEST_P(DataPeers, MistakesAreNamed) {
