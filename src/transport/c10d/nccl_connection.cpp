@@ -2,9 +2,12 @@
 
 #include <ATen/cuda/CUDAContext.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
+#include <cmath>
 #include <condition_variable>
 #include <cstdlib>
 #include <map>
@@ -17,31 +20,56 @@
 namespace shardwise::detail {
 
 /// One group's NCCL communicator. Worker tasks share ownership, since a task may be abandoned.
-struct NcclCommunicator {
-  explicit NcclCommunicator(std::vector<int> ranks) : ranks(std::move(ranks)) {}
+class NcclCommunicator {
+ public:
+  explicit NcclCommunicator(std::vector<int> ranks) : ranks_(std::move(ranks)) {}
 
-  const std::vector<int> ranks;
+  /// A launch may block, while NCCL connects to a peer for the first time.
+  void begin_launch(double timeout_seconds) {
+    const std::lock_guard lock(mutex_);
+    launching_ = true;
+    deadline_.emplace(timeout_seconds);
+  }
+
+  /// `stream` has been made to wait for the call. Only an event is kept, and no tensor.
+  void end_launch(c10::Stream stream) {
+    const std::lock_guard lock(mutex_);
+    last_call_.record(stream);
+    launching_ = false;
+  }
+
+  /// Whether a call has not finished. It queries CUDA, which spoils the capture of a CUDA graph.
+  bool is_busy() {
+    const std::lock_guard lock(mutex_);
+    if (deadline_ && !launching_ && last_call_.query()) deadline_.reset();
+    return deadline_.has_value();
+  }
+
+  /// Throws if a call in flight cannot finish. A peer that has left normally has done its part.
+  void check(const FailureDetector& detector) {
+    if (backend->getError() != c10d::ErrorType::SUCCESS) {
+      throw PeerFailure("NCCL failed; NCCL_DEBUG=WARN shows why");
+    }
+    const auto crash = detector.find_crash(ranks_);
+    if (!(detector.failed() || crash || is_overdue()) || !is_busy()) return;
+    detector.check();
+    if (crash) throw PeerFailure(*crash);
+    if (is_overdue()) throw detector.timeout({});
+  }
+
   c10::intrusive_ptr<c10d::ProcessGroupNCCL> backend;
 
-  std::mutex mutex;  // for what follows
-  bool launching = false;
-  c10::intrusive_ptr<c10d::Work> last_work;
-  std::optional<Watchdog> watchdog;  // since the last launch
-
-  bool is_idle() {
-    const std::lock_guard lock(mutex);
-    return !launching && (!last_work || last_work->isCompleted());
+ private:
+  bool is_overdue() {
+    const std::lock_guard lock(mutex_);
+    return deadline_ && deadline_->passed();
   }
 
-  /// Throws if the work in flight cannot finish.
-  void check() {
-    if (backend->getError() != c10d::ErrorType::SUCCESS) {
-      throw PeerFailure("NCCL failed or timed out; NCCL_DEBUG=WARN shows why");
-    }
-    if (is_idle()) return;
-    const std::lock_guard lock(mutex);
-    watchdog->check(ranks);
-  }
+  std::vector<int> ranks_;
+  std::mutex mutex_;  // for what follows
+  bool launching_ = false;
+  c10::Event last_call_{c10::kCUDA};
+  std::optional<Deadline> deadline_;  // of the last call, until it is seen to have finished
 };
 
 namespace {
@@ -95,13 +123,16 @@ class NcclCommunicators {
     abort_all();
   }
 
+  c10::Device device() const { return device_; }
+
   std::shared_ptr<NcclCommunicator> connect(const Members& members) {
     auto communicator = std::make_shared<NcclCommunicator>(members.ranks);
     run_blocking(members.ranks, [communicator, store = job_->store, key = members.key,
-                                 rank = members.rank, size = members.size(), device = device_,
-                                 timeout = Deadline(job_->detector->timeout_seconds()).left()] {
+                                 rank = members.rank, size = members.size(), device = device_] {
       auto options = c10d::ProcessGroupNCCL::Options::create();
-      options->timeout = timeout;
+      // The monitor keeps the time. LibTorch's watchdog would count a suspension of the job, and
+      // would end the kernels before the job is marked as failed.
+      options->timeout = Deadline(INFINITY).left();
       options->group_name = key;
       communicator->backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(
           c10::make_intrusive<c10d::PrefixStore>(key + "/nccl", store->clone()), rank, size,
@@ -137,19 +168,23 @@ class NcclCommunicators {
   // synchronizes. Only aborting the communicator from another thread ends that, so this thread
   // polls for failures. After `closing_` is set, it keeps polling until no work is in flight.
   void monitor() {
+    const PollingScope polling;
     std::unique_lock lock(mutex_);
+    std::string key;
     try {
       for (bool busy = true; busy || !closing_;) {
         closed_.wait_for(lock, kPollInterval);
+        running_time();  // as `polling` requires
         busy = false;
         for (const auto& entry : communicators_) {
-          const c10::DeviceGuard guard(device_);
-          entry.second->check();
-          busy |= !entry.second->is_idle();
+          key = entry.first;
+          entry.second->check(*job_->detector);
+          busy |= closing_ && entry.second->is_busy();
         }
       }
     } catch (const std::exception& error) {
-      const std::string cause = concat("NCCL (rank ", job_->rank, "): ", first_line(error));
+      const std::string cause =
+          concat("NCCL on ", key, " (rank ", job_->rank, "): ", first_line(error));
       job_->detector->fail(cause);
       // There may be no later call to throw from.
       TORCH_WARN(cause, ". The results of the latest collectives are not valid.");
@@ -159,16 +194,27 @@ class NcclCommunicators {
 
   // The aborts run concurrently, since one communicator's abort may wait for another's kernel.
   void abort_all() {
-    std::vector<std::jthread> aborts;
-    for (const auto& entry : std::exchange(communicators_, {})) {
-      aborts.emplace_back([communicator = entry.second, device = device_] {
-        try {
-          const c10::DeviceGuard guard(device);
-          communicator->backend->abort();
-        } catch (const std::exception& error) {
-          TORCH_WARN("cannot abort an NCCL communicator: ", first_line(error));
-        }
-      });
+    if (communicators_.empty()) return;
+    const auto abort = [device = device_](const std::shared_ptr<NcclCommunicator>& communicator) {
+      try {
+        const c10::DeviceGuard guard(device);
+        communicator->backend->abort();
+      } catch (const std::exception& error) {
+        TORCH_WARN("cannot abort an NCCL communicator: ", first_line(error));
+      }
+    };
+    const Deadline deadline(job_->detector->timeout_seconds());
+    try {
+      BlockingWorker().run(
+          [abort, all = std::exchange(communicators_, {})] {
+            std::vector<std::jthread> aborts;
+            for (const auto& entry : all) aborts.emplace_back(abort, entry.second);
+          },
+          [&] {
+            if (deadline.passed()) throw PeerFailure("it did not end in time");
+          });
+    } catch (const PeerFailure& failure) {
+      TORCH_WARN("cannot abort the NCCL communicators: ", failure.what());
     }
   }
 
@@ -200,21 +246,16 @@ class NcclConnection final : public C10dConnection {
       communicator_ = communicators_->connect(members_);
     }
     const FailureDetector& detector = *members_.job->detector;
-    std::unique_lock lock(communicator_->mutex);
-    communicator_->launching = true;
-    communicator_->watchdog.emplace(detector);
-    lock.unlock();
-    c10::intrusive_ptr<c10d::Work> work;
+    communicator_->begin_launch(detector.timeout_seconds());
     try {
-      work = start(*communicator_->backend);
+      const auto work = start(*communicator_->backend);
       if (work) work->wait();  // it is the current stream that waits, not the host
     } catch (const std::exception& error) {
       detector.check();
       throw PeerFailure("NCCL: " + first_line(error));
     }
-    lock.lock();
-    communicator_->launching = false;
-    communicator_->last_work = std::move(work);
+    communicator_->end_launch(
+        c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(communicators_->device()));
   }
 
  private:

@@ -33,6 +33,14 @@ std::optional<std::string> FailureDetector::find_failure(std::span<const int> aw
   return exit_reason;
 }
 
+std::optional<std::string> FailureDetector::find_crash(std::span<const int> awaited) const {
+  std::vector<int> dead;
+  for (const int rank : awaited) {
+    if (registry_ && registry_->has_died(rank)) dead.push_back(rank);
+  }
+  return find_failure(dead);
+}
+
 Timeout FailureDetector::timeout(std::span<const int> absent) const {
   return {concat("timed out after ", timeout_seconds_, " s waiting for ",
                  absent.empty() ? "the other ranks" : name_ranks(absent),

@@ -51,6 +51,8 @@ class FailureDetector {
 
   /// Describes the first failure on this host, or else the exit of a world rank in `awaited`.
   std::optional<std::string> find_failure(std::span<const int> awaited) const;
+  /// The same, except that a rank which has left normally does not count.
+  std::optional<std::string> find_crash(std::span<const int> awaited) const;
   std::optional<std::string> find_deadlock() const {
     return calls_ ? calls_->find_skipped_call() : std::nullopt;
   }

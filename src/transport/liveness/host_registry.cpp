@@ -83,14 +83,17 @@ bool HostRegistry::share_loopback(std::span<const int> ranks) const {
   });
 }
 
-std::optional<std::string> HostRegistry::exit_reason(int rank) const {
-  if (rank == rank_ || !has(rank)) return std::nullopt;
+bool HostRegistry::has_died(int rank) const {
   // Check the lock before the state: a rank that leaves cleanly sets `Left` before it unlocks, so
   // it is never mistaken for a dead one.
-  const bool alive = segment_->is_locked_by(rank);
+  return rank != rank_ && has(rank) && !segment_->is_locked_by(rank) &&
+         entry(rank).state != RankState::Left;
+}
+
+std::optional<std::string> HostRegistry::exit_reason(int rank) const {
+  if (has_died(rank)) return concat("rank ", rank, " died or exited; its own output may say why");
   if (entry(rank).state == RankState::Left) return left_early(rank);
-  if (alive) return std::nullopt;
-  return concat("rank ", rank, " died or exited; its own output may say why");
+  return std::nullopt;
 }
 
 void HostRegistry::post_failure(const std::string& cause) {

@@ -33,6 +33,8 @@ class HostRegistry {
   bool has_all(std::span<const int> ranks) const;
   /// Whether all of `ranks` can also reach each other on the loopback address.
   bool share_loopback(std::span<const int> ranks) const;
+  /// Whether `rank` ran on this host and has exited without destroying its groups.
+  bool has_died(int rank) const;
   /// A message such as "rank 2 died", if `rank` ran on this host and has exited or left.
   std::optional<std::string> exit_reason(int rank) const;
 
