@@ -64,8 +64,8 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect(
       .copies = (members.ranks.back() - members.ranks.front()) / model_size_ + 1,
       .factory = shared_from_this(),
       .counters = std::move(counters)};
-  if (nccl_) {
-    options.nccl = make_c10d_transport(make_nccl_connection(nccl_, members, *options.host),
+  if (nccl_ && !members.is_duplicate) {  // NCCL's calls cannot be ordered independently
+    options.nccl = make_c10d_transport(make_nccl_connection(nccl_, name, members, *options.host),
                                        members.rank, members.size(), layout_.reduce_in_float32);
   }
   options.overlap = layout_.overlap && (options.nccl || options.host->name() != "shm");

@@ -14,7 +14,8 @@ std::shared_ptr<NcclCommunicators> make_nccl_communicators(const Members&, c10::
 }
 
 std::unique_ptr<C10dConnection> make_nccl_connection(const std::shared_ptr<NcclCommunicators>&,
-                                                     const Members&, Transport&) {
+                                                     const std::string&, const Members&,
+                                                     Transport&) {
   throw ConfigError("this build of Shardwise has no NCCL");
 }
 

@@ -22,7 +22,8 @@ namespace shardwise::detail {
 /// One group's NCCL communicator. Worker tasks share ownership, since a task may be abandoned.
 class NcclCommunicator {
  public:
-  explicit NcclCommunicator(std::vector<int> ranks) : ranks_(std::move(ranks)) {}
+  NcclCommunicator(std::string group, std::vector<int> ranks)
+      : group(std::move(group)), ranks_(std::move(ranks)) {}
 
   /// A launch may block, while NCCL connects to a peer for the first time.
   void begin_launch(double timeout_seconds) {
@@ -57,6 +58,7 @@ class NcclCommunicator {
     if (is_overdue()) throw detector.timeout({});
   }
 
+  const std::string group;  // its name
   c10::intrusive_ptr<c10d::ProcessGroupNCCL> backend;
 
  private:
@@ -125,8 +127,8 @@ class NcclCommunicators {
 
   c10::Device device() const { return device_; }
 
-  std::shared_ptr<NcclCommunicator> connect(const Members& members) {
-    auto communicator = std::make_shared<NcclCommunicator>(members.ranks);
+  std::shared_ptr<NcclCommunicator> connect(const std::string& group, const Members& members) {
+    auto communicator = std::make_shared<NcclCommunicator>(group, members.ranks);
     run_blocking(members.ranks, [communicator, store = job_->store, key = members.key,
                                  rank = members.rank, size = members.size(), device = device_] {
       auto options = c10d::ProcessGroupNCCL::Options::create();
@@ -170,21 +172,21 @@ class NcclCommunicators {
   void monitor() {
     const PollingScope polling;
     std::unique_lock lock(mutex_);
-    std::string key;
+    std::string group;
     try {
       for (bool busy = true; busy || !closing_;) {
         closed_.wait_for(lock, kPollInterval);
         running_time();  // as `polling` requires
         busy = false;
         for (const auto& entry : communicators_) {
-          key = entry.first;
+          group = entry.second->group;
           entry.second->check(*job_->detector);
           busy |= closing_ && entry.second->is_busy();
         }
       }
     } catch (const std::exception& error) {
       const std::string cause =
-          concat("NCCL on ", key, " (rank ", job_->rank, "): ", first_line(error));
+          concat("NCCL on group '", group, "' (rank ", job_->rank, "): ", first_line(error));
       job_->detector->fail(cause);
       // There may be no later call to throw from.
       TORCH_WARN(cause, ". The results of the latest collectives are not valid.");
@@ -231,8 +233,12 @@ namespace {
 
 class NcclConnection final : public C10dConnection {
  public:
-  NcclConnection(std::shared_ptr<NcclCommunicators> communicators, Members members, Transport& host)
-      : communicators_(std::move(communicators)), members_(std::move(members)), host_(host) {}
+  NcclConnection(std::shared_ptr<NcclCommunicators> communicators, std::string group,
+                 Members members, Transport& host)
+      : communicators_(std::move(communicators)),
+        group_(std::move(group)),
+        members_(std::move(members)),
+        host_(host) {}
 
   std::string name() const override { return "nccl"; }
   bool has_reduce_scatter() const override { return true; }
@@ -243,7 +249,7 @@ class NcclConnection final : public C10dConnection {
     if (!communicator_) {
       // If a rank is missing, this barrier's error names it, which NCCL's would not.
       host_.checked_barrier(kUnchecked);
-      communicator_ = communicators_->connect(members_);
+      communicator_ = communicators_->connect(group_, members_);
     }
     const FailureDetector& detector = *members_.job->detector;
     communicator_->begin_launch(detector.timeout_seconds());
@@ -260,6 +266,7 @@ class NcclConnection final : public C10dConnection {
 
  private:
   std::shared_ptr<NcclCommunicators> communicators_;
+  std::string group_;
   Members members_;
   Transport& host_;
   std::shared_ptr<NcclCommunicator> communicator_;
@@ -281,9 +288,9 @@ std::shared_ptr<NcclCommunicators> make_nccl_communicators(const Members& world,
 }
 
 std::unique_ptr<C10dConnection> make_nccl_connection(
-    const std::shared_ptr<NcclCommunicators>& communicators, const Members& members,
-    Transport& host) {
-  return std::make_unique<NcclConnection>(communicators, members, host);
+    const std::shared_ptr<NcclCommunicators>& communicators, const std::string& group,
+    const Members& members, Transport& host) {
+  return std::make_unique<NcclConnection>(communicators, group, members, host);
 }
 
 }  // namespace shardwise::detail

@@ -22,9 +22,10 @@ class NcclCommunicators;
 std::shared_ptr<NcclCommunicators> make_nccl_communicators(const Members& world, c10::Device device,
                                                            bool share_gpus);
 
-/// NCCL for CUDA tensors. It connects on first use. Calls are compared over `host`.
+/// NCCL for the CUDA tensors of the group named `group`. It connects on first use. Calls are
+/// compared over `host`.
 std::unique_ptr<C10dConnection> make_nccl_connection(
-    const std::shared_ptr<NcclCommunicators>& communicators, const Members& members,
-    Transport& host);
+    const std::shared_ptr<NcclCommunicators>& communicators, const std::string& group,
+    const Members& members, Transport& host);
 
 }  // namespace shardwise::detail
