@@ -15,7 +15,11 @@ add_suite(transport faults "*/FaultRounds.*" SHARDS 4 LABEL stress)
 add_plain_tests(transport/liveness
   blocking_worker_test.cpp failure_test.cpp processes_test.cpp segment_test.cpp)
 add_suite(transport/liveness processes "*/Processes.*" SHARDS 2)
-add_suite(transport/liveness failures "*/Failures.*" SHARDS 5)
+set(failures "*/Failures.*:*/InFlight.*:*/UncheckedMistakes.*")
+add_suite(transport/liveness failures ${failures} SHARDS 5)
+if(TARGET simulated_gpu)
+  add_suite(transport/liveness simulated ${failures} SHARDS 4)
+endif()
 add_plain_tests(transport/shm send_buffer_writer_test.cpp shared_memory_test.cpp)
 add_tensor_tests(transport/c10d c10d_transport_test.cpp)
 

@@ -54,9 +54,13 @@ add_library(support_gpu OBJECT support/simulation.cpp
 use_tensors(support_gpu)
 
 add_executable(scenarios scenarios/checkpoints.cpp scenarios/failing.cpp scenarios/healthy.cpp
-  scenarios/main.cpp scenarios/processes.cpp scenarios/stress.cpp scenarios/training.cpp)
+  scenarios/in_flight.cpp scenarios/main.cpp scenarios/processes.cpp scenarios/stress.cpp
+  scenarios/training.cpp)
 use_tensors(scenarios)
 target_link_libraries(scenarios PRIVATE support_gpu)
+if(TARGET simulated_gpu)
+  add_dependencies(scenarios simulated_gpu)
+endif()
 
 # add_to_check(FOLDER TARGET...): checking FOLDER, or a folder above it, builds these targets.
 function(add_to_check folder)

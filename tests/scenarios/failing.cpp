@@ -7,9 +7,6 @@
 
 #include "scenarios/scenario.h"
 
-namespace {
-
-/// Returns only for "return".
 void go_wrong(const std::string& how) {
   if (how == "kill") raise(SIGKILL);
   if (how == "stop") raise(SIGSTOP);
@@ -17,6 +14,8 @@ void go_wrong(const std::string& how) {
   if (how == "throw") throw std::runtime_error("the disk is on fire");
   if (how == "sleep") pause();
 }
+
+namespace {
 
 // HOW RANK WHEN: that rank goes wrong before the "first" call on its tensor group, or a "later"
 // one.
@@ -37,7 +36,7 @@ SCENARIO(throw_with_queued_call) {
   const sw::ProcessGroupManager groups(layout);
   sw::barrier(groups.data());
   if (groups.world().rank() == 0) return sw::barrier(groups.world());
-  sw::all_reduce_async(torch::ones({4}), groups.data());
+  sw::all_reduce_async(torch::ones({4}), groups.data());  // on the CPU, so that it is queued
   go_wrong("throw");
 }
 
@@ -46,22 +45,28 @@ SCENARIO(crossed_groups) {
   const sw::ProcessGroupManager groups(layout);
   sw::barrier(groups.world());
   sw::RowParallelLinear layer(groups.tensor().size(), 2, groups.tensor());
-  layer(torch::ones({1}));
+  layer->to(groups.device());
+  const auto x = torch::ones({1}, groups.device());
+  layer(x);
   if (groups.world().rank() + 1 == groups.world().size()) return sw::barrier(groups.world());
-  layer(torch::ones({1}));
+  layer(x);
 }
 
-// HOW: rank 1 goes wrong in the middle of a backward pass that, on Gloo, has buckets in flight.
+// HOW: rank 1 goes wrong in the middle of a backward pass that, except on shm, has buckets in
+// flight.
 SCENARIO(fault_in_backward) {
   const sw::ProcessGroupManager groups(layout);
   torch::nn::Linear first(4, 4);
   torch::nn::Sequential model(first, torch::nn::Linear(4, 4));
-  const sw::DistributedDataParallel ddp(model, groups, /*bucket_bytes=*/1);
-  model->forward(torch::ones({4})).sum().backward();
+  model->to(groups.device());
+  const auto x = torch::ones({4}, groups.device());
+  const sw::DistributedDataParallel ddp(
+      model, groups, sw::DistributedDataParallelOptions().bucket_bytes(1).same_graph(true));
+  model->forward(x).sum().backward();
   if (groups.world().rank() == 1) {
     first->weight.register_hook([&](const torch::Tensor&) { go_wrong(arguments.at(0)); });
   }
-  model->forward(torch::ones({4})).sum().backward();
+  model->forward(x).sum().backward();
 }
 
 SCENARIO(abort_from_a_thread) {

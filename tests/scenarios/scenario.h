@@ -17,6 +17,9 @@ bool register_scenario(const std::string& name, Scenario scenario);
   const bool name##_registered = register_scenario(#name, name); \
   void name([[maybe_unused]] const sw::Layout& layout, [[maybe_unused]] const Arguments& arguments)
 
+/// `how` is "kill", "stop", "exit", "throw" or "sleep". It returns only for "return".
+void go_wrong(const std::string& how);
+
 template <typename... Parts>
 void say(const Parts&... parts) {
   std::cout << c10::str(parts..., "\n") << std::flush;
