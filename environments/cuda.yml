@@ -11,7 +11,7 @@ dependencies:
   - libcublas-dev
   - libcusolver-dev
   - libcusparse-dev
-  - nccl
+  - nccl=2.29.3  # the version that this LibTorch was built with
   - gxx=14
   - ccache
   - cmake

@@ -16,6 +16,10 @@ cmake -S . -B $build -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O1 -
   -DSHARDWISE_BUILD_TESTS=OFF -DSHARDWISE_WARNINGS_AS_ERRORS=ON
 cmake --build $build --parallel "$(nproc)" --target shardwise_command contrastive
 nm --dynamic --undefined-only $build/lib/libshardwise.so | grep ProcessGroupNCCL >/dev/null
+if nm --dynamic --defined-only --demangle $build/lib/libshardwise.so | grep 'ProcessGroupNCCL::Options::'; then
+  echo "These depend on the version of nccl.h, and would replace LibTorch's own." >&2
+  exit 1
+fi
 
 for backend in shm gloo; do
   echo "parallel: {backend: $backend, device: cpu}" >$build/layout.yaml

@@ -59,6 +59,10 @@ endif()
 if(with_nccl)
   target_sources(shardwise PRIVATE transport/c10d/nccl_connection.cpp)
   target_include_directories(shardwise SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  # GCC would put a copy of the destructor of ProcessGroupNCCL::Options into this library, and
+  # LibTorch would call it. With a newer nccl.h than LibTorch's, it has other offsets, and crashes.
+  target_compile_options(shardwise PRIVATE
+    $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-devirtualize-speculatively>)
 else()
   target_sources(shardwise PRIVATE transport/c10d/nccl_absent.cpp)
 endif()

@@ -21,7 +21,7 @@ if(TARGET simulated_gpu)
   add_suite(transport/liveness simulated ${failures} SHARDS 4)
 endif()
 add_plain_tests(transport/shm send_buffer_writer_test.cpp shared_memory_test.cpp)
-add_tensor_tests(transport/c10d c10d_transport_test.cpp)
+add_tensor_tests(transport/c10d c10d_transport_test.cpp nccl_version_test.cpp)
 
 add_tensor_tests(launch device_test.cpp rendezvous_test.cpp)
 add_plain_tests(launch environment_test.cpp launchers_test.cpp namespaces_test.cpp SHARDS 2)

@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/cuda/nccl.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
@@ -14,6 +15,7 @@
 #include <mutex>
 #include <thread>
 
+#include "transport/c10d/nccl_version.h"
 #include "transport/liveness/blocking_worker.h"
 #include "util/text.h"
 
@@ -283,6 +285,7 @@ std::string gpu_identity(c10::Device device) {
 
 std::shared_ptr<NcclCommunicators> make_nccl_communicators(const Members& world, c10::Device device,
                                                            bool share_gpus) {
+  check_nccl_header(NCCL_MAJOR, NCCL_MINOR, torch::cuda::nccl::version());
   prepare_environment(world, share_gpus);
   return std::make_shared<NcclCommunicators>(world.job, device);
 }
