@@ -5,6 +5,17 @@ get_directory_property(torch_targets IMPORTED_TARGETS)
 list(FILTER torch_targets EXCLUDE REGEX ::)
 set_property(TARGET ${torch_targets} PROPERTY IMPORTED_GLOBAL ON)
 
+# LibTorch names MKL folders that do not exist, and CMake would put them into each RUNPATH.
+if(TARGET caffe2::mkl)
+  get_property(mkl_folders TARGET caffe2::mkl PROPERTY INTERFACE_LINK_DIRECTORIES)
+  set_property(TARGET caffe2::mkl PROPERTY INTERFACE_LINK_DIRECTORIES "")
+  foreach(folder IN LISTS mkl_folders)
+    if(IS_DIRECTORY ${folder})
+      set_property(TARGET caffe2::mkl APPEND PROPERTY INTERFACE_LINK_DIRECTORIES ${folder})
+    endif()
+  endforeach()
+endif()
+
 find_package(Threads REQUIRED)
 # A parent project may have built these itself.
 if(NOT TARGET yaml-cpp::yaml-cpp AND NOT TARGET yaml-cpp)

@@ -21,6 +21,18 @@ trains() {
     fail "$1 did not learn"
 }
 
+# searches_only_what_it_needs FILE: each folder in its RUNPATH has a library that it links.
+searches_only_what_it_needs() {
+  local folders folder needed
+  mapfile -t needed < <(objdump -p "$1" | awk '$1 == "NEEDED" { print $2 }')
+  IFS=: read -ra folders < <(objdump -p "$1" | sed -n 's/^ *R\(UN\)\?PATH *//p')
+  for folder in "${folders[@]}"; do
+    # Beside the file itself, a user may put the libraries that it needs.
+    [[ $folder == \$ORIGIN* ]] || printf '%s\n' "${needed[@]}" | grep -qxFf <(ls "$folder") ||
+      fail "$1 searches '$folder', which has nothing that it needs"
+  done
+}
+
 # refused TEXT CMAKE_ARGS...: configuring the starter must fail, and say TEXT.
 refused() {
   local text=$1
@@ -38,6 +50,8 @@ cp -r "moved package/share/shardwise/starter" starter
 ! grep -rE '#include <(gloo|nlohmann|CLI|yaml|nccl)' "moved package/include" || fail "a private header shows"
 ldd "moved package/bin/shardwise" | grep -F "moved package/bin/../lib" >/dev/null ||
   fail "the command does not use the library beside it"
+searches_only_what_it_needs "moved package/bin/shardwise"
+searches_only_what_it_needs "moved package"/lib*/libshardwise.so
 cmake -S starter -B from-archive "$package" --log-level=ERROR
 trains from-archive
 
