@@ -2,6 +2,12 @@
 # docs/contributing/testing.md describes them.
 include(suites.cmake)
 
+if(TARGET simulated_gpu)
+  add_tensor_tests(simulated_gpu device_test.cpp nccl_test.cpp)
+  target_include_directories(simulated_gpu_tensor_tests PRIVATE simulated_gpu/stand_in)
+  target_link_libraries(simulated_gpu_tensor_tests PRIVATE simulated_gpu support_gpu)
+endif()
+
 add_plain_tests(util dotted_path_test.cpp)
 
 add_tensor_tests(kernels reduce_test.cpp)

@@ -4,7 +4,7 @@
 # real NCCL code, compiled against stand_in/, and its functions then take the place of those in
 # nccl_absent.cpp and dropout_mask_absent.cpp.
 set(nccl_connection ${PROJECT_SOURCE_DIR}/src/transport/c10d/nccl_connection.cpp)
-add_library(simulated_gpu MODULE
+add_library(simulated_gpu SHARED
   controls.cpp
   device/cuda_rules.cpp
   device/generator.cpp
