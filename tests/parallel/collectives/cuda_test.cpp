@@ -3,8 +3,10 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "support/eventually.h"
 #include "support/gpu.h"
 #include "support/ranks.h"
+#include "support/simulation.h"
 
 namespace {
 
@@ -43,6 +45,39 @@ TEST_P(Nccl, ALayersStepNeverWaitsForTheGpu) {
   step();  // connects
   EXPECT_EQ(count_host_waits(step), 0);
   EXPECT_EQ(count_host_waits([&] { x.grad().cpu(); }), 1);  // so a wait would have been seen
+}
+
+TEST_P(Nccl, AResultIsFreedWithItsLastTensor) {
+  const auto storage = sw::all_reduce(values({1, 2}), group).storage().getWeakStorageImpl();
+  values({1}).cpu();  // the call has finished
+  EXPECT_TRUE(eventually(10, [&] { return storage.expired(); }));
+}
+
+using SimulatedNccl = OnEachGroup;
+ON_GPUS(SimulatedNccl, world().backend() == "nccl" && is_simulated());
+
+// A query from another thread would spoil the capture of a CUDA graph.
+TEST_P(SimulatedNccl, AHealthyJobNeverQueriesTheGpu) {
+  const int64_t before = simulated_count("queries");
+  keep_gpu_busy(0.35);  // several of the monitor's rounds
+  EXPECT_SAME(sw::all_reduce(values({1}), group), values({size}));
+  EXPECT_EQ(simulated_count("queries"), before);
+}
+
+TEST_P(SimulatedNccl, NoCommunicatorOutlivesItsUse) {
+  const int64_t before = simulated_count("communicators");
+  {
+    const sw::ProcessGroupManager groups(test_layout());
+    torch::nn::Linear model(2, 1);
+    model->to(doubles().device(), torch::kDouble);
+    for (const bool same_graph : {false, true, true}) {
+      const sw::DistributedDataParallel ddp(
+          model, groups, sw::DistributedDataParallelOptions().same_graph(same_graph));
+      model(values({1, 2})).backward();
+    }
+    EXPECT_EQ(simulated_count("communicators"), before + 1);  // that of `data`
+  }
+  EXPECT_TRUE(eventually(10, [&] { return simulated_count("communicators") == before; }));
 }
 
 }  // namespace
