@@ -54,7 +54,7 @@ add_rank_tests(layers/linear linear_function_test.cpp linear_loss_test.cpp linea
 add_rank_tests(layers/model
   initial_values_test.cpp model_state_test.cpp parallelize_test.cpp shared_weights_test.cpp)
 
-add_rank_tests(training layouts_test.cpp recompute_test.cpp)
+add_rank_tests(training layouts_test.cpp recompute_test.cpp step_cost_test.cpp)
 add_tensor_tests(training recompute_property_test.cpp)
 add_rank_tests(training/data_parallel gradients_test.cpp sampler_test.cpp steps_test.cpp)
 add_plain_tests(training/data_parallel pytorch_ddp_test.cpp LABEL pytorch)

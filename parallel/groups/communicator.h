@@ -29,7 +29,8 @@ struct CallContext {
 
   int rank() const;
   int size() const;
-  /// The hash of `signature` as it is now, or `kUnchecked` if the layout turns checking off.
+  /// The hash of `signature` as it is now, or `kUnchecked` if the layout turns checking off. Call
+  /// it once for each comparison.
   Fingerprint fingerprint() const;
   Transport& host() const;
   Transport& transport_for(const at::Tensor& x) const;
@@ -40,6 +41,7 @@ struct Counters {
   std::atomic<int64_t> calls = 0;
   std::atomic<int64_t> bytes = 0;
   std::atomic<Clock::rep> waited = 0;
+  std::atomic<int64_t> comparisons = 0;  // of signatures, for each of which the hosts meet
 };
 
 /// The implementation of a `Group`. It owns the transports, keeps the calls in order, and turns
@@ -190,6 +192,7 @@ inline int CallContext::size() const { return communicator.members().size(); }
 inline Transport& CallContext::host() const { return *communicator.options_.host; }
 inline Fingerprint CallContext::fingerprint() const {
   if (!communicator.options_.check_calls) return kUnchecked;
+  communicator.counters()->comparisons.fetch_add(1, std::memory_order_relaxed);
   return signature.unsettled_passes == 0 ? signature.fingerprint()
                                          : communicator.fingerprint_after_failures(signature);
 }
