@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .implementations import Setup
+from .implementations import Setup, is_installed
 from .instructions import count_instructions
 from .job import BenchError
 from .report import format_instructions, format_table, plot
@@ -54,6 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
         f"{', more than there are cores' * setup.is_oversubscribed}. "
         f"Medians of {arguments.rounds} rounds; bold is the other's time over Shardwise's.\n"
     )
+    if not is_installed("megatron"):
+        publish("Megatron-Core is not installed, so it is left out.\n")
     for suite in arguments.suites or [*SUITES, "instructions"]:
         if suite == "instructions":
             results[suite] = count_instructions()
@@ -63,7 +65,10 @@ def run(arguments: argparse.Namespace) -> None:
             tables.append((title, comparisons))
             results[title] = [asdict(comparison) for comparison in comparisons]
             publish(format_table(tables[-1]))
-    plot(tables, arguments.output / "results.png")
+    if is_installed("matplotlib"):
+        plot(tables, arguments.output / "results.png")
+    else:
+        print("matplotlib is not installed, so there is no plot.")
 
 
 try:

@@ -1,5 +1,6 @@
 """The command that starts each implementation, with its fastest settings."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -17,6 +18,10 @@ KEEP_MEMORY = {
     "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.hugetlb=1"
     ":glibc.malloc.trim_threshold=68719476736"
 }
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
 
 
 @dataclass
@@ -55,6 +60,8 @@ class Setup:
             "PYTHONPATH": str(Path(__file__).parent.parent),
         }
         if name == "Megatron-Core":
+            if not is_installed("megatron"):
+                return []
             variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # its overlap relies on that
         variants = [Implementation(name, self.ranks, [command], variables)]
         if self.device == "cpu" and both_allocators:

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from .implementations import OURS
 from .suites import Table
 from .timing import Comparison, Timing
@@ -91,6 +89,8 @@ def format_instructions(counts: dict[str, tuple[int, int]]) -> str:
 
 def plot(tables: list[Table], path: Path) -> None:
     """A bar for each comparison: the time of the fastest other library over ours."""
+    from matplotlib.figure import Figure  # the tables do not need it
+
     bars = []
     for title, comparisons in tables:
         for comparison in comparisons:
