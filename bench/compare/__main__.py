@@ -27,8 +27,8 @@ def parse_arguments() -> argparse.Namespace:
         help="a folder for results.md, .json and .png",
     )
     arguments = parser.parse_args()
-    if arguments.ranks < 2 or arguments.rounds < 1:
-        parser.error("give 2 or more ranks, and 1 or more rounds")
+    if arguments.ranks < (1 if arguments.suites == ["blocks"] else 2) or arguments.rounds < 1:
+        parser.error("give 2 or more ranks (or 1, for `blocks` alone), and 1 or more rounds")
     return arguments
 
 
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
         (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
 
     publish(
-        f"{setup.ranks} ranks on {setup.device}"
+        f"{setup.ranks} rank{'s' * (setup.ranks > 1)} on {setup.device}"
         f"{', more than there are cores' * setup.is_oversubscribed}. "
         f"Medians of {arguments.rounds} rounds; bold is the other's time over Shardwise's.\n"
     )

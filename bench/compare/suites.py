@@ -1,5 +1,6 @@
 """The benchmark suites. Each yields tables of comparisons."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -54,14 +55,17 @@ def tensor_parallel(setup: Setup) -> list[Implementation]:
 
 
 def blocks(setup: Setup, rounds: int) -> Iterator[Table]:
+    # 12 heads of width 64, or the next number that the peers can divide among the ranks.
+    width = 64 * math.ceil(12 / setup.ranks) * setup.ranks
+    model = BLOCKS | {"width": width}
     requests = {
-        "one token": BLOCKS | {"work": "token", "batch": 1, "length": 1},
-        "forward and backward, 4 x 128 tokens": BLOCKS,
+        "one token": model | {"work": "token", "batch": 1, "length": 1},
+        "forward and backward, 4 x 128 tokens": model,
     }
-    yield (
-        "6 blocks of width 768",
-        run([*tensor_parallel(setup), setup.ours_alone()], requests, rounds),
-    )
+    if setup.device == "cuda":  # the sizes above are too small to keep a GPU busy
+        requests["forward and backward, 4 x 1024 tokens"] = model | {"length": 1024}
+    unsplit = setup.python("PyTorch") if setup.ranks == 1 else [setup.ours_alone()]
+    yield f"6 blocks of width {width}", run([*tensor_parallel(setup), *unsplit], requests, rounds)
 
 
 def steps(setup: Setup, rounds: int) -> Iterator[Table]:
