@@ -68,6 +68,8 @@ add_rank_tests(training/verify verify_test.cpp)
 
 add_plain_tests(tools command_test.cpp cores_test.cpp ../../tools/cores.cpp SHARDS 2)
 
+include(gpu/pair_check.cmake)
+
 if(SHARDWISE_BUILD_EXAMPLES)
   add_plain_tests(examples demo_test.cpp programs_test.cpp)
   add_suite(examples torchrun "Torchrun.*" LABEL pytorch)
