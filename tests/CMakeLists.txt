@@ -81,6 +81,7 @@ else()
 endif()
 
 add_python_test(scripts check_includes_test.py)
+add_python_test(scripts gpu_check_test.py)
 
 # The manual's links must lead somewhere, and its C++ examples must compile.
 add_python_test(manual links_test.py)
