@@ -14,3 +14,10 @@ foreach(backend IN LISTS backends)
     "parallel: {tensor: 3, backend: ${backend}, device: ${SHARDWISE_TEST_DEVICE}, share_gpus: true}")
   set_tests_properties(gpu.pair.${backend} PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
 endforeach()
+if(TARGET simulated_gpu)
+  add_to_check(gpu simulated_gpu)
+  add_test(NAME gpu.simulated COMMAND shardwise_command run -n 3 --no-bind --
+    env LD_PRELOAD=libsimulated_gpu.so $<TARGET_FILE:pair_check>
+    "parallel: {tensor: 3, backend: nccl, device: cuda, share_gpus: true}")
+  set_tests_properties(gpu.simulated PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
+endif()
