@@ -158,7 +158,12 @@ std::shared_ptr<Work> Communicator::start(std::string_view operation, const at::
     side_stream_ =
         c10::impl::VirtualGuardImpl(call_device.type()).getStreamFromGlobalPool(call_device);
   }
-  auto work = std::make_shared<Work>(input, on_gpu ? side_stream_ : std::nullopt,
+  std::optional<c10::Stream> stream = on_gpu ? side_stream_ : std::nullopt;
+  // A group of one only copies, on the current stream. But `wait()` may come on another one.
+  if (call_device.is_cuda() && alone) {
+    stream = c10::impl::VirtualGuardImpl(call_device.type()).getStream(call_device);
+  }
+  auto work = std::make_shared<Work>(input, stream,
                                      on_gpu && options_.nccl ? detector_->failure_flag() : nullptr);
   CallSignature signature = signature_for(operation);
   signature.passes_to_settle = 0;  // it ends at another point of the program on each rank
