@@ -95,9 +95,15 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
   void replan(bool force) {
     PlanKey now;
     std::vector<bool> wanted;
+    // Each device has a thread in backward, and only one thread's calls have a fixed order.
+    const bool is_ordered =
+        has_own_group || std::ranges::all_of(parameters, [&](const auto& entry) {
+          return !entry.tensor.requires_grad() ||
+                 entry.tensor.device() == group.communicator().device();
+        });
     for (size_t i = 0; i < parameters.size(); ++i) {
       const at::Tensor& tensor = parameters[i].tensor;
-      wanted.push_back(overlaps && tensor.requires_grad() && !sparse[i]);
+      wanted.push_back(overlaps && is_ordered && tensor.requires_grad() && !sparse[i]);
       now.emplace_back(wanted.back(), tensor.scalar_type(), tensor.device(), tensor.numel());
     }
     if (!force && now == planned_for) return;
@@ -112,9 +118,20 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     const detail::CallScope contents(bucket.label());
     pass.started.push_back(
         detail::start_all_reduce_(bucket.pack(parameters), group, ReduceOp::Mean));
-    if (!has_own_group) pass.started.back()->throw_if_failed();
+    if (!has_own_group) {
+      try {
+        pass.started.back()->throw_if_failed();
+      } catch (const MismatchError& error) {
+        fail_job(error.what());
+        throw;
+      }
+    }
     for (const size_t index : bucket.members()) pass.sent[index] = true;
     pass.members_ready = 0;
+  }
+
+  void fail_job(const std::string& cause) const {
+    group.communicator().members().job->detector->fail(cause);
   }
 
   void start_rest(BackwardPass& pass) {
@@ -127,7 +144,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     try {
       start_rest(pass);
     } catch (const std::exception& error) {
-      group.communicator().members().job->detector->fail(detail::first_line(error));
+      fail_job(detail::first_line(error));
     }
   }
 
@@ -237,8 +254,9 @@ DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessG
   reducer_->has_own_group = on_host;
   reducer_->group =
       on_host ? detail::duplicate_group(groups.data(), "data (gradient buckets)") : groups.data();
-  reducer_->overlaps =
-      reducer_->group.communicator().overlaps() && (on_host || options.same_graph());
+  // On NCCL, only the comparison of calls keeps the buckets of different passes apart.
+  const bool keeps_order = on_host || (options.same_graph() && groups.layout().check_calls);
+  reducer_->overlaps = reducer_->group.communicator().overlaps() && keeps_order;
   reducer_->data = groups.data();
   reducer_->watch = {model, parameters};
   reducer_->bucket_bytes = options.bucket_bytes();

@@ -242,7 +242,11 @@ TEST_P(DataPeers, RanksMayUseAnyParametersAmongTheModelsOwnCalls) {
   }
 }
 
-using DataPeersOnNccl = OnEachGroup;
+class DataPeersOnNccl : public OnEachGroup {
+ protected:
+  // The count of failed passes is the process's. A new manager clears it for the other tests.
+  void TearDown() override { const sw::ProcessGroupManager afresh(test_layout()); }
+};
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(DataPeersOnNccl);
 INSTANTIATE_ON(DataPeersOnNccl,
                std::vector<std::string>(world().backend() == "nccl" ? 1 : 0, "world"));
@@ -256,7 +260,37 @@ TEST_P(DataPeersOnNccl, AnUntrueSameGraphIsNamedAtOnce) {
   });
   EXPECT_THAT(error_of<sw::MismatchError>([&] { loss.backward(); }),
               Mentions("with same_graph > the bucket of `3`", "all_reduce_with_grad"));
-  const sw::ProcessGroupManager afresh(test_layout());  // which clears the count of failed passes
+  EXPECT_THAT(error_of<sw::PeerError>([&] { sw::barrier(groups.world()); }),
+              Mentions("same_graph"));
+}
+
+TEST_P(DataPeersOnNccl, WithoutCheckingCallsDifferentStepsAreNeverAveraged) {
+  const sw::ProcessGroupManager groups(test_layout("{check_calls: false}"));
+  nn::Module model;
+  const Tensor weight = model.register_parameter("weight", values({1}));
+  const sw::DistributedDataParallel ddp(model, groups, buckets_of(1));
+  (weight * 1).sum().backward();
+  const auto failing = [](const Tensor& x) {
+    return with_backward_action(x, [] { throw std::runtime_error("no"); });
+  };
+  // Rank 0 throws after its bucket is ready, and the others before.
+  const Tensor x = values({1}).requires_grad_();
+  const Tensor y = rank == 0 ? failing(x) * weight : failing(x * weight);
+  EXPECT_THROW(y.sum().backward(), std::runtime_error);
+  model.zero_grad();
+  (weight * 5).sum().backward();
+  EXPECT_CLOSE(weight.grad(), values({5}));
+}
+
+TEST_P(DataPeersOnNccl, ParametersOnTheCpuTooMeanNoBucketLeavesEarly) {
+  const sw::ProcessGroupManager groups(test_layout());
+  Chain model;
+  const Tensor on_cpu = model.register_parameter("on_cpu", torch::ones({}, torch::kDouble));
+  const sw::DistributedDataParallel ddp(model, groups, buckets_of(1));
+  const int64_t before = groups.data().counters().calls;
+  (model.loss(0b1111, std::identity()) * on_cpu * (2 * rank + 1)).backward();
+  EXPECT_EQ(groups.data().counters().calls - before, 1 + 2);  // to agree, and one for each device
+  EXPECT_EQ(on_cpu.grad().item<double>(), 2 * 3 * 4 * 5 * size);
 }
 
 TEST_P(DataPeers, MistakesAreNamed) {
