@@ -36,15 +36,19 @@ class NcclCommunicator {
 
   /// `stream` has been made to wait for the call. Only an event is kept, and no tensor.
   void end_launch(c10::Stream stream) {
+    last_call_.record(stream);  // it may block behind a stuck kernel, so the monitor must not wait
     const std::lock_guard lock(mutex_);
-    last_call_.record(stream);
     launching_ = false;
   }
 
   /// Whether a call has not finished. It queries CUDA, which spoils the capture of a CUDA graph.
   bool is_busy() {
     const std::lock_guard lock(mutex_);
-    if (deadline_ && !launching_ && last_call_.query()) deadline_.reset();
+    if (deadline_ && !launching_) {
+      // Without the guard, this thread would make a context on GPU 0.
+      const c10::DeviceGuard guard(c10::Device(c10::kCUDA, last_call_.device_index()));
+      if (last_call_.query()) deadline_.reset();
+    }
     return deadline_.has_value();
   }
 
@@ -72,7 +76,7 @@ class NcclCommunicator {
   std::vector<int> ranks_;
   std::mutex mutex_;  // for what follows
   bool launching_ = false;
-  c10::Event last_call_{c10::kCUDA};
+  c10::Event last_call_{c10::kCUDA};  // the launching thread owns it while `launching_` is set
   std::optional<Deadline> deadline_;  // of the last call, until it is seen to have finished
 };
 
@@ -120,8 +124,10 @@ class NcclCommunicators {
       const auto entry = communicators_.extract(communicators_.begin());
       try {
         run_blocking({}, [communicator = entry.mapped()] { communicator->backend->shutdown(); });
-      } catch (const PeerFailure& failure) {
-        job_->detector->fail(concat("shutting down ", entry.key(), ": ", failure.what()));
+      } catch (const PeerFailure&) {
+        // NCCL may wait for a peer that is still at work. This rank's calls have all finished, so
+        // that is no failure of the job.
+        break;
       }
     }
     abort_all();
@@ -146,6 +152,7 @@ class NcclCommunicators {
     });
     const std::lock_guard lock(mutex_);
     communicators_[members.key] = communicator;
+    job_->detector->check();  // after a failure the monitor has ended, and would abort no kernel
     return communicator;
   }
 
