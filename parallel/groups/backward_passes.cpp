@@ -31,6 +31,8 @@ std::atomic<bool> ranks_are_threads = false;
 
 thread_local bool is_ending_a_pass = false;
 thread_local int running_nodes = 0;
+/// Whether the pass is that of `count_failed_backward_passes`, which may run on a group's thread.
+thread_local bool is_probing = false;
 
 /// An outermost pass. Its final callback owns it.
 struct Pass {
@@ -63,7 +65,8 @@ class Passes {
     std::shared_ptr<Pass> pass = outermost.lock();
     const bool is_nested = pass && !pass->has_ended;
     const std::lock_guard lock(mutex);
-    const bool on_worker = forward_thread && !is_nested && note_threads(*forward_thread);
+    const bool on_worker =
+        forward_thread && !is_nested && !is_probing && note_threads(*forward_thread);
     if (forward_thread) note_number(id, /*counts_gaps=*/!is_nested && !has_several_threads_);
     if (is_nested) return pass;
     std::erase_if(live_, [](const auto& entry) { return entry.second.expired(); });
@@ -198,7 +201,9 @@ int64_t settled_backward_passes() { return settled; }
 int64_t count_failed_backward_passes() {
   if (Passes::instance().newest >= 0 && torch::autograd::get_current_graph_task_id() < 0) {
     const c10::InferenceMode not_inference(false);
+    is_probing = true;
     at::zeros({}).requires_grad_().backward();
+    is_probing = false;
   }
   return failed_backward_passes();
 }
