@@ -54,6 +54,7 @@ class Check:
                 "-DCMAKE_BUILD_TYPE=Release",
                 f"-DCMAKE_CXX_FLAGS_RELEASE={OPTIMISATION} -DNDEBUG",
                 f"-DCMAKE_PREFIX_PATH={ROOT / '.gpu-pack'};{self.machine.torch_cmake}",
+                f"-DCMAKE_BUILD_RPATH={self.machine.torch_libraries}",
                 f"-DSHARDWISE_TEST_DEVICE={self.machine.device}",
             ]
             # LibTorch's CMake files find the architecture of a GPU, and without one need a name.

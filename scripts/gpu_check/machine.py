@@ -35,6 +35,7 @@ class Machine:
     pytorch: str
     nccl: str
     torch_cmake: str
+    torch_libraries: str
     cores: int
 
     @property
