@@ -32,6 +32,8 @@ function(shardwise_add_pch name)
 endfunction()
 
 function(shardwise_use_pch target pch)
+  get_property(definitions TARGET ${pch} PROPERTY COMPILE_DEFINITIONS)
+  target_compile_definitions(${target} PRIVATE ${definitions})
   if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
     target_precompile_headers(${target} REUSE_FROM ${pch})
   endif()
@@ -43,6 +45,9 @@ shardwise_add_pch(library_pch <ATen/ATen.h> <torch/csrc/autograd/custom_function
   <torch/csrc/distributed/c10d/Backend.hpp> <torch/csrc/distributed/c10d/Store.hpp>
   <torch/nn/cloneable.h> <torch/nn/pimpl.h> <filesystem> <thread>)
 target_link_libraries(library_pch PRIVATE torch Threads::Threads)
+# Without NDEBUG, at::RecordFunction has one more member than it has inside LibTorch, and the library
+# would read the wrong ones. So the library has it in a debug build too.
+target_compile_definitions(library_pch PRIVATE NDEBUG)
 
 shardwise_add_pch(program_pch <torch/torch.h> <filesystem> <thread>)
 target_link_libraries(program_pch PRIVATE torch Threads::Threads)
