@@ -42,6 +42,7 @@ class GpuSamples {
   void compare() {
     is_compared_ = true;
     std::vector<at::Tensor> bytes;
+    bytes.reserve(pairs_.size());
     for (const at::Tensor& pair : pairs_) {
       bytes.push_back(pair.view(-1).view(at::kByte).to(pairs_.front().device()));
     }

@@ -219,6 +219,7 @@ class NcclCommunicators {
       BlockingWorker().run(
           [abort, all = std::exchange(communicators_, {})] {
             std::vector<std::jthread> aborts;
+            aborts.reserve(all.size());
             for (const auto& entry : all) aborts.emplace_back(abort, entry.second);
           },
           [&] {
