@@ -84,11 +84,13 @@ TEST(MemoryPool, TheResultsOfCollectivesGiveTheirMemoryBackWithoutOne) {
   const Tensor one = torch::ones({1}, torch::kByte);
   const int64_t before = resident_in_process();
   std::vector<Tensor> kept;
+  int64_t shadow = 0;  // AddressSanitizer's, which is an eighth of all that is mapped
   for (int64_t mebibytes = 65; mebibytes < 115; mebibytes += 2) {
     const Tensor large = sw::all_gather(one.expand({mebibytes << 20}), 0, sw::Group());
     kept.push_back(sw::all_gather(large.slice(0, 0, 800'000), 0, sw::Group()));
+    if (C10_ASAN_ENABLED) shadow += large.numel() / 8;
   }
-  EXPECT_LE(resident_in_process() - before, (2 * 133 + 256) << 20);
+  EXPECT_LE(resident_in_process() - before - shadow, (2 * 133 + 256) << 20);
 }
 
 TEST(MemoryPool, TensorsReuseItsMemoryAndOutliveIt) {
