@@ -9,6 +9,12 @@
 #include "exec_arguments.h"
 #include "scenarios/scenario.h"
 
+// A child has none of its rank's threads, and by design frees none of its groups. So LeakSanitizer,
+// which calls this at exit, must check only the rank.
+static const pid_t kRanksId = getpid();
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+extern "C" int __lsan_is_turned_off() { return getpid() == kRanksId ? 0 : 1; }
+
 namespace {
 
 void say_sum(const sw::Group& group) {
