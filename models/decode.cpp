@@ -96,13 +96,12 @@ Tensor run_chunk(const CausalLMImpl& model, CacheState& cache, const Chunk& chun
     inference::add(now.residual, now.branch);
   }
   const Pass pass = model.config.rope ? rotations_of(model.config, cache, chunk) : Pass();
-  const BlockImpl* block = nullptr;
   for (size_t depth = 0; depth < cache.blocks.size(); ++depth) {
-    if (block != nullptr) run_mlp(*block, now);
-    block = cache.blocks[depth].get();
-    normalize_with(*block->attention_norm, now.normalized, now.residual);
-    run_attention(*block->attention, now, chunk, pass, cache.keys[depth], cache.values[depth]);
-    add_branch(block->attention_output_norm, now);
+    const BlockImpl& block = *cache.blocks[depth];
+    normalize_with(*block.attention_norm, now.normalized, now.residual);
+    run_attention(*block.attention, now, chunk, pass, cache.keys[depth], cache.values[depth]);
+    add_branch(block.attention_output_norm, now);
+    if (depth + 1 < cache.blocks.size()) run_mlp(block, now);
   }
   // No key or value depends on the last MLP, so only the rows that give logits go through it.
   Activations last = now;
@@ -113,7 +112,7 @@ Tensor run_chunk(const CausalLMImpl& model, CacheState& cache, const Chunk& chun
   } else {
     last.residual = now.residual.clone();
   }
-  if (!chunk.last_rows.empty()) run_mlp(*block, last);
+  if (!chunk.last_rows.empty()) run_mlp(*cache.blocks.back(), last);
   return last.residual;
 }
 
