@@ -20,9 +20,4 @@ inline void encode_rows(const at::Tensor& codes, const at::Tensor& weight,
   codes.copy_(steps.div_(scales.unsqueeze(1)).nan_to_num_(0).clamp_(-127, 127).round_());
 }
 
-/// How many rows of this width to convert at a time, so that their float32 copy stays small.
-inline int64_t rows_to_encode(int64_t width) {
-  return std::max<int64_t>(1, (1 << 18) / std::max<int64_t>(1, width));
-}
-
 }  // namespace shardwise::detail

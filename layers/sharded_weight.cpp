@@ -9,6 +9,7 @@
 #include "shardwise/layers/skip_init.h"
 #include "shardwise/parallel/collectives.h"
 #include "util/require.h"
+#include "util/row_blocks.h"
 
 namespace shardwise::detail {
 namespace {
@@ -106,7 +107,7 @@ at::Tensor ShardedWeight::quantize(const at::Tensor& weight) const {
   }
   at::Tensor scales = scales_of(maxima);
   const at::Tensor codes = at::empty(values.sizes(), floats.dtype(at::kChar));
-  const int64_t step = rows_to_encode(values.size(1));
+  const int64_t step = rows_in_a_block(values.size(1));
   for (int64_t row = 0; has_values && row < values.size(0); row += step) {
     const auto rows = [&](const at::Tensor& x) { return x.slice(0, row, row + step); };
     encode_rows(rows(codes), rows(values), rows(scales));

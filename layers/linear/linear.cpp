@@ -14,6 +14,7 @@
 #include "parallel/groups/communicator.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/parallel/primitives.h"
+#include "util/row_blocks.h"
 
 namespace shardwise {
 namespace {
@@ -21,14 +22,11 @@ namespace {
 using at::Tensor;
 using detail::concat;
 
-/// About how many values of a whole weight are drawn at a time.
-constexpr int64_t kBlockValues = 1 << 18;
-
 /// Draws a `[rows, columns]` tensor block by block, and copies this rank's part into `local`. On
 /// the CPU generator, uniform values drawn in blocks equal those of one whole draw.
 template <typename Draw>
 void draw_part(const Tensor& local, int64_t rows, int64_t columns, const Split& split, Draw draw) {
-  const int64_t block_rows = std::max<int64_t>(1, kBlockValues / columns);
+  const int64_t block_rows = detail::rows_in_a_block(columns);
   const auto runs = detail::runs_of(split, split.group.rank());
   const Tensor buffer = at::empty({std::min(block_rows, rows), columns}, local.dtype());
   for (int64_t first = 0; first < rows; first += block_rows) {

@@ -8,6 +8,7 @@
 #include "training/checkpoint/dtype_names.h"
 #include "training/checkpoint/name_rules.h"
 #include "training/checkpoint/slice_reader.h"
+#include "util/row_blocks.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
@@ -173,10 +174,9 @@ bool Loader::repeats_alike(const ModelTensor& tensor, const Parts& parts) {
 }
 
 bool Loader::are_equal(const ModelTensor& tensor, const Parts& one, const Parts& other) const {
-  constexpr int64_t kBlockValues = 1 << 18;
   const at::Tensor local = at::atleast_1d(tensor.tensor.detach());
   if (local.numel() == 0) return true;
-  const int64_t step = std::max<int64_t>(1, kBlockValues / local[0].numel());
+  const int64_t step = rows_in_a_block(local[0].numel());
   bool are_same = true;  // all of it is read in any case, so that the checksums add up
   for (int64_t first = 0; first < local.size(0); first += step) {
     const auto block_of = [&](const Parts& parts) {

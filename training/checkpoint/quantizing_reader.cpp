@@ -3,6 +3,7 @@
 #include "layers/int8_codes.h"
 #include "shardwise/parallel/collectives.h"
 #include "training/checkpoint/slice_reader.h"
+#include "util/row_blocks.h"
 
 namespace shardwise::detail {
 
@@ -16,7 +17,7 @@ QuantizingReader::QuantizingReader(const SafetensorsReader& reader, ModelTensor 
 void QuantizingReader::for_each_block(
     const std::function<void(int64_t, const at::Tensor&)>& visit) const {
   const int64_t rows = weight_.tensor.size(0);
-  const int64_t step = std::min(rows, rows_to_encode(weight_.tensor.size(1)));
+  const int64_t step = std::min(rows, rows_in_a_block(weight_.tensor.size(1)));
   const at::Tensor buffer = at::empty({step, weight_.tensor.size(1)}, at::kFloat);
   for (int64_t first = 0; first < rows; first += step) {
     const at::Tensor block = buffer.slice(0, 0, rows - first);
