@@ -17,7 +17,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from lm.chat import Chat
-from lm.folder import InputError, model_folder, read_text
+from lm.folder import InputError, has_undecoded_bytes, model_folder, read_text
 from lm.generation_config import ConfigSettings, asks_for_sampling, read_generation_config
 from lm.job import DEFAULT_LAYOUT, Job, check_options, run_tasks, start_generator
 from lm.prompts import Prompt, continue_file, continue_prompt, read_prompts
@@ -37,7 +37,7 @@ def count(text: str) -> int:
 def utf8(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("it is empty")
-    if any("\ud800" <= character <= "\udfff" for character in text):
+    if has_undecoded_bytes(text):
         raise argparse.ArgumentTypeError("it is not UTF-8")
     return text
 
@@ -90,7 +90,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     task = arguments.task
     reads_text = task not in ["chat", "generate"]
     arguments.generates = not reads_text or bool(arguments.prompt or arguments.prompts)
-    arguments.given = {option.split("=")[0] for option in options if option.startswith("--")}
+    arguments.given = {option.split("=")[0] for option in options}
     if reads_text and not arguments.text:
         parser.error(f"{task} needs --text")
     for names, is_used, where in [
@@ -189,8 +189,9 @@ def run(arguments: argparse.Namespace, options: list[str]) -> None:
     ids = {"text": tokenizer.encode(text).ids}
     job = Job(folder, tasks, ids, arguments.ranks, arguments.layout, options + config.options)
     strings = (arguments.stop or []) + config.stop_strings
-    if is_chat:
+    if may_sample:
         check_options(tasks, job.layout, job.options)
+    if is_chat:
         chat(arguments, job, tokenizer, strings)
     elif arguments.generates:
         generate(arguments, job, tokenizer, strings, prompts)

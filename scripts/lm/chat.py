@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from .folder import InputError
+from .folder import InputError, has_undecoded_bytes
 from .job import Generator
 from .streaming import Reply
 from .template import ChatTemplate, Message
@@ -39,7 +39,7 @@ def typed_lines() -> Iterator[str]:
             if is_terminal:
                 print()
             return
-        if any("\ud800" <= character <= "\udfff" for character in line):
+        if has_undecoded_bytes(line):
             refuse_message(f"That message is not {sys.stdin.encoding}.")
         elif line.strip():
             yield line

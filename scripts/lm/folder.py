@@ -33,6 +33,11 @@ class InputError(ValueError):
     """A file that cannot be used. The message names the file and the cause."""
 
 
+def has_undecoded_bytes(typed: str) -> bool:
+    """Python turns the bytes of an argument or a line that it cannot decode into surrogates."""
+    return any("\ud800" <= character <= "\udfff" for character in typed)
+
+
 def read_text(path: Path) -> str:
     """A UTF-8 file, without its byte-order mark, and with "\\n" for every line ending."""
     try:
