@@ -1,17 +1,14 @@
 """The peers' side of generation.py: generation_worker NAME SOCKET."""
 
-import json
 import os
-import socket
 import sys
-import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy
 
 from .job import Request
+from .worker import Worker, Workload
 
 
 class Peer(Protocol):
@@ -97,30 +94,22 @@ def generation(peer: Peer, request: Request) -> Callable[[], None]:
     return call
 
 
-def peak_bytes() -> int:
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+class GenerationWorker(Worker):
+    def __init__(self, peer: Peer) -> None:
+        self.peer = peer
+
+    def prepare(self, request: Request) -> Workload:
+        if request["work"] == "load":
+            self.peer.load(request)
+            return lambda: None, []
+        if request["work"] == "loss":
+            return lambda: None, [mean_loss(self.peer, request["windows"])]
+        return generation(self.peer, request), []
 
 
 def main(name: str, path: str) -> None:
     peer: Peer = Transformers() if name == "transformers" else LlamaCpp(name == "flash")
-    with socket.socket(socket.AF_UNIX) as driver:
-        driver.connect(path)
-        answers = driver.makefile("w")
-        print(json.dumps({"rank": 0, "idle": peak_bytes()}), file=answers, flush=True)
-        for request in map(json.loads, driver.makefile()):
-            answer: Request = {"check": []}
-            if request.get("work") == "load":
-                peer.load(request)
-            elif request.get("work") == "loss":
-                answer = {"check": [mean_loss(peer, request["windows"])]}
-            elif "work" in request:
-                call = generation(peer, request)
-            else:
-                start = time.perf_counter()
-                for _ in range(request["calls"]):
-                    call()
-                answer = {"seconds": time.perf_counter() - start, "peak": peak_bytes()}
-            print(json.dumps(answer), file=answers, flush=True)
+    GenerationWorker(peer).serve(path)
 
 
 if __name__ == "__main__":

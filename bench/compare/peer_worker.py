@@ -1,11 +1,8 @@
 """The Python peers' side of the comparison: peer_worker NAME DEVICE SOCKET."""
 
 import gc
-import json
 import os
-import socket
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,8 +13,7 @@ import torch.distributed as dist
 from .job import TUNED_PEERS, Request
 from .peer_models import DTensorStyle, Megatron, Model, Style, seeded_normal
 from .tuned_peer import Tuned
-
-Workload = tuple[Callable[[], Any], list[float]]
+from .worker import Worker, Workload
 
 
 def collective(request: Request, device: torch.device) -> Workload:
@@ -114,53 +110,47 @@ def style_of(name: str, device: torch.device) -> Style:
     return {"Megatron-Core": Megatron, "DTensor": DTensorStyle}.get(name, Style)(device)
 
 
+class PeerWorker(Worker):
+    def __init__(self, style: Style, device: torch.device) -> None:
+        self.style, self.device = style, device
+        self.on_gpu = device.type == "cuda"
+
+    def prepare(self, request: Request) -> Workload:
+        if "rows" in request:
+            workload = collective(request, self.device)
+        else:
+            make = step if request["work"] == "step" else blocks
+            workload = make(request, self.style, self.device)
+        gc.collect()
+        gc.freeze()
+        Path("/proc/self/clear_refs").write_text("5")
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        return workload
+
+    def peak_bytes(self) -> int:
+        return int(torch.cuda.max_memory_allocated()) if self.on_gpu else super().peak_bytes()
+
+    def time(self, call: Callable[[], Any], count: int) -> float:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        dist.barrier()
+        return super().time(call, count)
+
+    def wait_for_calls(self) -> None:
+        # On the CPU the calls have ended, and a barrier on Gloo would only add its time.
+        if self.on_gpu:
+            torch.cuda.synchronize()
+            dist.barrier()
+
+
 def main(name: str, device_type: str, path: str) -> None:
     on_gpu = device_type == "cuda"
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    style = style_of(name, device)
-
-    def peak_bytes() -> int:
-        if on_gpu:
-            return int(torch.cuda.max_memory_allocated())
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-
-    def synchronize() -> None:
-        if on_gpu:
-            torch.cuda.synchronize()
-        dist.barrier()
-
-    with socket.socket(socket.AF_UNIX) as driver:
-        driver.connect(path)
-        answers = driver.makefile("w")
-        print(json.dumps({"rank": dist.get_rank(), "idle": peak_bytes()}), file=answers, flush=True)
-        for request in map(json.loads, driver.makefile()):
-            answer: Request
-            if "calls" not in request:
-                prepare = step if request["work"] == "step" else blocks
-                call, check = (
-                    collective(request, device)
-                    if "rows" in request
-                    else prepare(request, style, device)
-                )
-                gc.collect()
-                gc.freeze()
-                Path("/proc/self/clear_refs").write_text("5")
-                if on_gpu:
-                    torch.cuda.reset_peak_memory_stats()
-                answer = {"check": check}
-            else:
-                synchronize()
-                start = time.perf_counter()
-                for _ in range(request["calls"]):
-                    call()
-                # On the CPU the calls have ended, and a barrier on Gloo would only add its time.
-                if on_gpu:
-                    synchronize()
-                answer = {"seconds": time.perf_counter() - start, "peak": peak_bytes()}
-            print(json.dumps(answer), file=answers, flush=True)
+    PeerWorker(style_of(name, device), device).serve(path, dist.get_rank())
     dist.destroy_process_group()
 
 
