@@ -2,11 +2,14 @@
 
 import math
 import statistics
+import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from .job import BenchError, Job, Request
 
 MIN_SECONDS = 0.04  # for the calls of one job in one round
+MAX_SPIN_SECONDS = 0.3
 
 
 @dataclass
@@ -53,12 +56,23 @@ def compare(label: str, request: Request, jobs: list[Job], rounds: int) -> Compa
     return Comparison(label, request, time_jobs(jobs, rounds))
 
 
+def wait_for_idle_cores() -> None:
+    """OpenMP's threads spin for up to 0.2 s after their work, and would slow down the next job."""
+    deadline = time.monotonic() + MAX_SPIN_SECONDS
+    while time.monotonic() < deadline:
+        running_threads = int(Path("/proc/loadavg").read_text().split()[3].split("/")[0])
+        if running_threads <= 1:
+            return
+        time.sleep(0.002)
+
+
 def time_jobs(jobs: list[Job], rounds: int) -> dict[str, Timing]:
     """Times the workload that each job has prepared."""
 
     timings = {job.implementation.name: Timing(idle_bytes=job.idle_bytes) for job in jobs}
 
     def time_calls(job: Job, calls: int) -> float:
+        wait_for_idle_cores()
         answers = job.ask({"calls": calls})
         timings[job.implementation.name].peak_bytes = max(answer["peak"] for answer in answers)
         return float(max(answer["seconds"] for answer in answers) / calls)
