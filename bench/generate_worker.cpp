@@ -21,7 +21,8 @@ Workload load(const Json& request, CausalLM& model, const sw::ProcessGroupManage
   double bytes = 0;
   for (const auto& parameter : sw::parameters(model))
     bytes += static_cast<double>(parameter.nbytes());
-  return {{}, {static_cast<double>(status_bytes("VmHWM")), bytes}};
+  const auto unread = static_cast<double>(model->config.tied ? 0 : model->tokens->weight.nbytes());
+  return {{}, {static_cast<double>(status_bytes("VmHWM")), bytes, bytes - unread}};
 }
 
 Workload generation(const Json& request, const CausalLM& model) {

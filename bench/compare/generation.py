@@ -1,7 +1,8 @@
 """Text generation beside llama.cpp and transformers, on the same cores.
 
 The requests' `work` is one of these. Some of Shardwise's answers have figures in their `check`.
-- load: the model in `folder`, or in `gguf`, with those `weights`. Answer: peak and weight bytes.
+- load: the model in `folder`, or in `gguf`, with those `weights`. Answer: the bytes of the peak, of
+  the weights, and of the weights that each token reads.
 - prompt: the first token after each of `prompts`, from an empty cache.
 - tokens: `new_tokens` more, when the cache has the prompts. Answer: the cache's bytes.
 - loss: the mean over `windows` of token ids, which every worker answers.
@@ -26,6 +27,7 @@ from .timing import Comparison, time_jobs
 ROOT = Path(__file__).resolve().parents[2]
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = ["llama.cpp", "transformers"]
+READER = "memory"
 SHORT, PROMPT, LONG = 16, 256, 2000
 BATCH = 8
 READ_BYTES = 256 << 20
@@ -63,6 +65,8 @@ class Run:
     """The measurements with one kind of weights."""
 
     jobs: list[Job]
+    reader: Job
+    """It only reads memory, in the same rounds, since memory's speed varies over time."""
     rounds: int
     weights: str
     new_tokens: int
@@ -73,6 +77,8 @@ class Run:
         answers = [job.ask(request | job.implementation.overrides) for job in self.jobs][0]
         self.load_peak = max(answer["check"][0] for answer in answers)
         self.rank_bytes = [answer["check"][1] for answer in answers]
+        self.token_bytes = sum(answer["check"][2] for answer in answers)
+        self.reader.ask({"work": "read", "bytes": READ_BYTES})
 
     def time(self, jobs: list[Job], work: str, length: int, batch: int = 1) -> Comparison:
         draw = random.Random(length)
@@ -80,7 +86,7 @@ class Run:
         request["prompts"] = [draw.choices(range(3, 32000), k=length) for _ in range(batch)]
         answers = [job.ask(request) for job in jobs][0]
         self.cache_bytes = [answer["check"][0] for answer in answers]
-        return Comparison(work, request, time_jobs(jobs, self.rounds))
+        return Comparison(work, request, time_jobs([*jobs, self.reader], self.rounds))
 
     def add_speed(self, label: str, tokens: int, comparison: Comparison, remark: str) -> None:
         ours = comparison.timings[OURS]
@@ -108,13 +114,12 @@ class Run:
         self.memory.append(row)
 
     def measure(self, lengths: list[int]) -> None:
-        ours = self.jobs[:1]
-        ours[0].ask({"work": "read", "bytes": READ_BYTES})
-        peak = READ_BYTES * len(self.rank_bytes) / time_jobs(ours, self.rounds)[OURS].median
         for length in lengths:
             tokens = self.time(self.jobs, "tokens", length)
             each = tokens.timings[OURS].median / self.new_tokens
-            share = f"{sum(self.rank_bytes) / each / peak:.0%} of memory's {peak / 1e9:.0f} GB/s"
+            read = self.token_bytes + sum(self.cache_bytes)
+            peak = READ_BYTES * len(self.rank_bytes) / tokens.timings[READER].median
+            share = f"{read / each / peak:.0%} of memory's {peak / 1e9:.0f} GB/s"
             self.add_speed(f"after {length} tokens", self.new_tokens, tokens, share)
             if length == SHORT:
                 alone = tokens.timings[OURS].median
@@ -124,7 +129,7 @@ class Run:
         first = f"first token in {duration(prompt.timings[OURS].median)}"
         self.add_speed(f"a prompt of {PROMPT}", PROMPT, prompt, first)
         if self.weights != "4 bits":
-            batch = self.time(ours, "tokens", SHORT, BATCH)
+            batch = self.time(self.jobs[:1], "tokens", SHORT, BATCH)
             gain = f"{BATCH * alone / batch.timings[OURS].median:.1f} times one prompt's"
             self.add_speed(f"{BATCH} prompts", BATCH * self.new_tokens, batch, gain)
 
@@ -179,7 +184,8 @@ def generation(setup: Setup, rounds: int, store: Path, is_small: bool) -> Iterat
             jobs = [
                 stack.enter_context(start(i)) for i in implementations(setup, weights, is_small)
             ]
-            run = Run(jobs, rounds, weights, new_tokens=32 if is_small else 8)
+            reader = stack.enter_context(start(replace(jobs[0].implementation, name=READER)))
+            run = Run(jobs, reader, rounds, weights, new_tokens=32 if is_small else 8)
             run.load(request)
             run.measure([SHORT] if weights == "4 bits" else [SHORT, LONG])
             runs.append(run)
