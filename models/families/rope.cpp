@@ -45,7 +45,10 @@ Rope read_rope_parameters(const ConfigFile& file, const Config& config, bool may
       rope.width % 2 != 0 || rope.width == 0,
       "a `head_dim` or `partial_rotary_factor` that rotates an odd number of features, or none,");
   const auto type = file.get<std::string>("rope_type", file.get<std::string>("type", "default"));
-  if (type == "default") return rope;
+  if (type == "default") {
+    refuse_if(file.get<double>("factor", 1) != 1, "a `factor` without a `rope_type` that scales");
+    return rope;
+  }
   if (type == "linear") {
     rope.type = RopeType::Linear;
     rope.factor = file.positive("factor");

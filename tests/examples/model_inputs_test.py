@@ -43,6 +43,12 @@ class ModelInputs(TinyModels):
                 outcome = self.program("score", folder=self.copy_with(**{key: value}))
                 self.assert_refused(outcome, f"`{key}`")
 
+    def test_a_rope_factor_that_would_do_nothing_is_refused(self):
+        self.save(transformers.LlamaConfig(**LLAMA))
+        for scaling in [{"factor": 8}, {"factor": 8, "rope_type": "default"}]:
+            outcome = self.program("score", folder=self.copy_with(rope_scaling=scaling))
+            self.assert_refused(outcome, "a `factor` without a `rope_type`")
+
     def test_config_keys_that_an_option_overrides_are_reported_once(self):
         self.save_gpt2()
         self.edit_config(dtype=None, torch_dtype="float16", embd_pdrop=0)
