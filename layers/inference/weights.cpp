@@ -14,6 +14,16 @@ namespace {
 
 using at::Tensor;
 
+/// Whether two matrices of one dtype lie in the same stretch of memory.
+bool overlap(const Tensor& a, const Tensor& b) {
+  const auto starts_before_end = [](const Tensor& one, const Tensor& other) {
+    return one.storage_offset() <= other.storage_offset() + (other.size(0) - 1) * other.stride(0) +
+                                       (other.size(1) - 1) * other.stride(1);
+  };
+  return a.is_alias_of(b) && a.numel() > 0 && b.numel() > 0 && starts_before_end(a, b) &&
+         starts_before_end(b, a);
+}
+
 /// Does nothing, and returns false, if a library has the faster code for this product.
 bool multiply_with_kernels(const Tensor& out, const Tensor& x, const LinearBase& layer,
                            const Tensor& bias) {
@@ -91,6 +101,7 @@ void linear(const Tensor& out, const Tensor& x, const LinearBase& layer) {
   step.require(x.size(1) == weight.size(1) && out.size(1) == weight.size(0) && out.is_contiguous(),
                "this rank's weight of ", weight.sizes(), " does not turn ", x.sizes(), " into ",
                out.sizes(), ", or `out` is not contiguous");
+  step.require(!overlap(out, x), "`out` overlaps `x`; give it memory of its own");
   const Group& group = layer.group();
   const bool sums = layer.sharded_weight().split().dim == 1 && group.size() > 1;
   const Tensor bias = sums && group.rank() > 0 ? Tensor() : layer.bias;

@@ -54,6 +54,18 @@ TEST(Inference, ARowLayerAddsItsBiasOnceForAnyWeightsAndRows) {
   }
 }
 
+TEST(Inference, ALinearMayWriteBesideItsInputButNotOverIt) {
+  const sw::Linear layer(4, 4);
+  const Tensor memory = torch::arange(12, torch::kFloat).view({3, 4});
+  const auto rows = [&](int64_t first, int64_t count) { return memory.narrow(0, first, count); };
+  for (const int64_t first : {0, 1}) {
+    EXPECT_THAT(error_of<sw::Error>([&] { inference::linear(rows(first, 2), rows(0, 2), *layer); }),
+                Mentions("`out` overlaps `x`"));
+  }
+  inference::linear(rows(1, 1), rows(0, 1), *layer);
+  EXPECT_CLOSE(rows(1, 1), torch::linear(rows(0, 1), layer->weight, layer->bias).detach(), 1e-5);
+}
+
 TEST(Inference, MatricesThatDoNotFitAreRefused) {
   const auto refusal = [](const auto& call) { return error_of<sw::Error>(call); };
   const Tensor x = torch::ones({2, 4}), wide = torch::ones({2, 6}),
