@@ -125,6 +125,7 @@ void run_demo(const Settings& settings) {
     const sw::Group& busiest = groups.tensor().size() > 1 ? groups.tensor() : groups.world();
     std::printf("Transport: %s\n", busiest.backend().c_str());
   }
+  torch::manual_seed(0);
   const auto check = sw::verify(
       [](const sw::ProcessGroupManager& over) {
         sw::models::CausalLM model(kShape, over);
