@@ -31,7 +31,7 @@ KernelChoice::KernelChoice(std::string_view request, std::span<const VectorKerne
   if (!is_forced_ || kernels_ != nullptr || wanted == "aten") return;
   throw ConfigError(concat("SHARDWISE_KERNELS is `", request, "`, which ",
                            sets.empty() ? "a build without Highway does not have"
-                                        : "is not a set that this processor can run",
+                                        : "is unknown, or a set that this processor cannot run",
                            "; give one of ", join(names)));
 }
 
