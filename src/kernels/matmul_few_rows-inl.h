@@ -154,7 +154,9 @@ inline void matmul_few_rows(const MatmulProblem& problem) {
     for (int64_t i = 0; i < width && problem.scales != nullptr; i += 16) {
       __builtin_prefetch(problem.scales + first + i, 0, 2);
     }
-    multiply(a, problem.m, problem.b.from(0, first), width, problem.k, sums);
+    // An empty matrix may have no memory, and then no column has an address.
+    const MatrixView columns = problem.k > 0 ? problem.b.from(0, first) : MatrixView();
+    multiply(a, problem.m, columns, width, problem.k, sums);
     with_type(problem.c.element, [&](auto type) HWY_ATTR {
       using Out = decltype(type);
       for (int64_t row = 0; row < problem.m; ++row) {
