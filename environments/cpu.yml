@@ -1,5 +1,5 @@
 # The development environment that ./run makes. Keep clangxx and clang-tools at one version:
-# clang-tidy reads the compiler's precompiled header.
+# clang-tidy reads the compiler's precompiled header. cpu.txt lists what comes from PyPI.
 channels:
   - conda-forge
 dependencies:
@@ -20,6 +20,9 @@ dependencies:
   - libhwy
   - openmpi
   - python
+  - pip
+  - accelerate
+  - matplotlib-base
   - transformers
   - tokenizers
   - huggingface_hub

@@ -23,6 +23,7 @@ dependencies:
   - cli11
   - libhwy
   - python
+  - matplotlib-base
   - tokenizers
   - huggingface_hub
   - jinja2

@@ -40,9 +40,10 @@ install_environment() {
   esac >&2
 }
 
-# ensure_environment NAME: installs environments/NAME.yml into .env/NAME if it is new or changed.
+# ensure_environment NAME: installs environments/NAME.yml into .env/NAME if it is new or changed,
+# and then the PyPI packages in environments/NAME.txt, if there is one.
 ensure_environment() {
-  local file=$root/environments/$1.yml prefix=$root/.env/$1 wanted
+  local file=$root/environments/$1.yml extras=$root/environments/$1.txt prefix=$root/.env/$1 wanted
   # An environment holds its own path, so a moved checkout needs a new one too.
   wanted=$prefix$'\n'$(<"$file")
   mkdir -p "$root/.env"
@@ -54,6 +55,10 @@ ensure_environment() {
       rm -rf "$prefix" "${root:?}/build/$1"
       install_environment "$file" "$prefix"
       echo "$wanted" >"$prefix/installed"
+    fi
+    if [[ -f $extras ]] && ! cmp --silent "$extras" "$prefix/installed.txt"; then
+      "$prefix/bin/python" -m pip install --quiet --no-deps --root-user-action=ignore -r "$extras" >&2
+      cp "$extras" "$prefix/installed.txt"
     fi
   } 9>"$root/.env/lock"
 }
