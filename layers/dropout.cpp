@@ -25,15 +25,11 @@ uint64_t draw_seed() {
 /// The whole tensor's indices that `x` holds along `dim`.
 at::Tensor indices_along(const at::Tensor& x, int64_t dim, const Placement& placement) {
   const auto options = x.options().dtype(at::kLong);
-  for (const Split& split : placement) {
-    if (split.dim != dim) continue;
-    std::vector<at::Tensor> runs;
-    for (const auto& run : detail::runs_of(split, split.group.rank())) {
-      runs.push_back(at::arange(run.whole, run.whole + run.length, options));
-    }
-    return at::cat(runs);
+  std::vector<at::Tensor> runs;
+  for (const auto& run : detail::runs_along(placement, dim, x.size(dim))) {
+    runs.push_back(at::arange(run.whole, run.whole + run.length, options));
   }
-  return at::arange(x.size(dim), options);
+  return runs.size() == 1 ? runs[0] : at::cat(runs);
 }
 
 at::Tensor mask_for(const at::Tensor& x, const Placement& placement, uint64_t seed, double p) {
@@ -91,7 +87,7 @@ at::Tensor DropoutImpl::forward(const at::Tensor& x, const Placement& placement)
   detail::check_tensor(x);
   Placement checked = detail::checked_placement(placement, x.sizes(), "Dropout: the input");
   if (!is_training() || p_ == 0) return x;
-  checked = detail::with_scoped_splits(std::move(checked), x.sizes());
+  checked = detail::with_scoped_splits(checked, x.sizes());
   const detail::TraceSpan span("Dropout", (checked.empty() ? Group() : checked.back().group).name(),
                                detail::value_bytes(x));
   const at::Tensor kept = x * mask_for(x, checked, next_seed(checked), p_);

@@ -11,17 +11,23 @@ Placement& scoped_splits() {
   return splits;
 }
 
-Placement with_scoped_splits(Placement placement, at::IntArrayRef shape) {
+Placement with_scoped_splits(const Placement& placement, at::IntArrayRef shape) {
   if (scoped_splits().empty()) return placement;
-  const std::string name = "Dropout: under its DropoutScope, the input";
-  for (const Split& given : scoped_splits()) {
-    const Split split = checked_placement({given}, shape, name).front();
+  // The scope's splits come first, so that one of the call's may divide the same dimension further.
+  Placement all;
+  for (Split split : scoped_splits()) {
+    if (split.dim < 0 && split.dim >= -std::ssize(shape)) split.dim += std::ssize(shape);
     const auto is_it = [&](const Split& other) { return same_split(split, other); };
-    if (std::none_of(placement.begin(), placement.end(), is_it)) placement.push_back(split);
+    if (std::ranges::none_of(all, is_it) && std::ranges::none_of(placement, is_it))
+      all.push_back(split);
   }
-  // A group of one divides nothing, so it may name a dimension that another split divides.
-  std::erase_if(placement, [](const Split& split) { return split.group.size() == 1; });
-  return checked_placement(placement, shape, name);
+  all.insert(all.end(), placement.begin(), placement.end());
+  // A group of one divides nothing, so it may also give the length that the other splits leave.
+  std::erase_if(all, [&](const Split& split) {
+    return split.group.size() == 1 && split.dim >= 0 && split.dim < std::ssize(shape) &&
+           split.partition == Partition::even(shape[split.dim], 1);
+  });
+  return checked_placement(all, shape, "Dropout: under its DropoutScope, the input");
 }
 
 }  // namespace detail

@@ -9,6 +9,6 @@ Placement& scoped_splits();
 
 /// `placement`, which has been checked against `shape`, and those of `scoped_splits()` that it does
 /// not already have.
-Placement with_scoped_splits(Placement placement, at::IntArrayRef shape);
+Placement with_scoped_splits(const Placement& placement, at::IntArrayRef shape);
 
 }  // namespace shardwise::detail

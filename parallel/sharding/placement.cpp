@@ -27,10 +27,11 @@ at::Tensor whole_tensor(const at::Tensor& local, const Placement& placement) {
   detail::check_tensor(local);
   if (placement.empty()) return local.detach().clone();
   at::Tensor whole = local;
-  for (const Split& split :
-       detail::checked_placement(placement, local.sizes(), "whole_tensor: the tensor")) {
-    whole = all_gather(whole, split.dim, split.group, split.partition);
-    whole = detail::unfuse(whole, split.dim, split);
+  const Placement checked =
+      detail::checked_placement(placement, local.sizes(), "whole_tensor: the tensor");
+  for (auto split = checked.rbegin(); split != checked.rend(); ++split) {
+    whole = all_gather(whole, split->dim, split->group, split->partition);
+    whole = detail::unfuse(whole, split->dim, *split);
   }
   return whole;
 }

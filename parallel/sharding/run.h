@@ -26,4 +26,22 @@ inline std::vector<Run> clip_runs(const std::vector<Run>& runs, int64_t start, i
   return clipped;
 }
 
+/// The same runs, seen from the shard.
+inline std::vector<Run> inverted(std::vector<Run> runs) {
+  for (Run& run : runs) std::swap(run.whole, run.local);
+  return runs;
+}
+
+/// `inner` are runs of the shard that `outer` makes up. Returns them as runs of the unsharded
+/// tensor.
+inline std::vector<Run> nest_runs(const std::vector<Run>& outer, const std::vector<Run>& inner) {
+  std::vector<Run> nested;
+  for (const Run& part : inner) {
+    for (const Run& run : inverted(clip_runs(inverted(outer), part.whole, part.length))) {
+      nested.push_back({run.whole, part.local + run.local, run.length});
+    }
+  }
+  return nested;
+}
+
 }  // namespace shardwise::detail

@@ -38,22 +38,34 @@ void check_segments(const Split& split) {
 }
 
 void check_independent(const Split& one, const Split& other) {
-  require(one.dim != other.dim, "dim ", one.dim,
-          " is split twice; split it once, over a named group of both axes");
   require(common_ranks(one.group, other.group) <= 1, "the groups '", one.group.name(), "' and '",
-          other.group.name(), "' share an axis; split each dimension over axes of its own");
+          other.group.name(), "' share an axis; give each split axes of its own");
 }
 
-/// `check(split, length)` compares a split with the length of its dimension.
+/// `later` divides this rank's part of `earlier`, which is the last split of that dimension.
+void check_nested(const Split& earlier, const Split& later) {
+  require(std::ssize(earlier.partition.sizes()) == earlier.group.size() &&
+              std::ssize(later.partition.sizes()) == later.group.size() &&
+              later.partition.total() == earlier.partition.size(earlier.group.rank()),
+          "dim ", later.dim, " is split twice, as ", earlier.partition, " and then as ",
+          later.partition, "; the later split must divide this rank's part of the earlier one");
+}
+
+/// `check(split, length)` compares a split with the length of its dimension. Of the splits of one
+/// dimension, it gets the last if `shape` is local, and the first if it is whole.
 template <typename Check>
 Placement check_placement(Placement placement, at::IntArrayRef shape, const std::string& name,
-                          Check check) try {
-  for (size_t i = 0; i < placement.size(); ++i) {
-    Split& split = placement[i];
-    split.dim = wrap_dim(split.dim, shape);
-    check(split, shape[split.dim]);
-    check_segments(split);
-    for (size_t j = 0; j < i; ++j) check_independent(placement[j], split);
+                          bool is_local, Check check) try {
+  for (Split& split : placement) split.dim = wrap_dim(split.dim, shape);
+  for (auto split = placement.begin(); split != placement.end(); ++split) {
+    const auto has_its_dim = [&](const Split& other) { return other.dim == split->dim; };
+    const auto next = std::find_if(split + 1, placement.end(), has_its_dim);
+    if (next != placement.end()) check_nested(*split, *next);
+    if (is_local ? next == placement.end() : std::none_of(placement.begin(), split, has_its_dim))
+      check(*split, shape[split->dim]);
+    check_segments(*split);
+    std::for_each(placement.begin(), split,
+                  [&](const Split& earlier) { check_independent(earlier, *split); });
   }
   return placement;
 } catch (const InvalidArgument& invalid) {
@@ -90,6 +102,16 @@ std::vector<Run> runs_of(const Split& split, int rank) {
   return runs;
 }
 
+std::vector<Run> runs_along(const Placement& placement, int64_t dim, int64_t local_length) {
+  std::optional<std::vector<Run>> runs;
+  for (const Split& split : placement) {
+    if (split.dim != dim) continue;
+    const std::vector<Run> own = runs_of(split, split.group.rank());
+    runs = runs ? nest_runs(*runs, own) : own;
+  }
+  return runs.value_or(std::vector<Run>{{0, 0, local_length}});
+}
+
 void copy_runs(const at::Tensor& slice, int64_t dim, int64_t start, const std::vector<Run>& runs,
                const at::Tensor& shard) {
   for (const Run& run : clip_runs(runs, start, slice.size(dim))) {
@@ -115,21 +137,23 @@ at::Tensor unfuse(const at::Tensor& joined, int64_t dim, const Split& split) {
 
 Placement checked_placement(const Placement& placement, at::IntArrayRef local,
                             const std::string& name) {
-  return check_placement(placement, local, name, [](const Split& split, int64_t length) {
+  return check_placement(placement, local, name, true, [](const Split& split, int64_t length) {
     check_partition_to_join(split.partition, length, split.group.rank(), split.group.size());
   });
 }
 
 Placement checked_whole_placement(const Placement& placement, at::IntArrayRef whole,
                                   const std::string& name) {
-  return check_placement(placement, whole, name, [](const Split& split, int64_t length) {
+  return check_placement(placement, whole, name, false, [](const Split& split, int64_t length) {
     partition_to_split(split.partition, length, split.group.size());
   });
 }
 
 std::vector<int64_t> whole_shape(at::IntArrayRef local, const Placement& placement) {
   std::vector<int64_t> shape = local.vec();
-  for (const Split& split : placement) shape[split.dim] = split.partition.total();
+  for (auto split = placement.rbegin(); split != placement.rend(); ++split) {
+    shape[split->dim] = split->partition.total();
+  }
   return shape;
 }
 

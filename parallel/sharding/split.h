@@ -14,6 +14,10 @@ size_t segment_count(const Split& split);
 /// The runs that `rank` holds, one for each segment.
 std::vector<Run> runs_of(const Split& split, int rank);
 
+/// The runs that this rank holds along `dim`, through all splits of that dimension. If there is
+/// none, it is one run of `local_length`.
+std::vector<Run> runs_along(const Placement& placement, int64_t dim, int64_t local_length);
+
 /// `slice` is the unsharded tensor from `start` on, along `dim`. Copies the part of it that `runs`
 /// cover into `shard`.
 void copy_runs(const at::Tensor& slice, int64_t dim, int64_t start, const std::vector<Run>& runs,

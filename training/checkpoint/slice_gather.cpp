@@ -20,17 +20,12 @@ int64_t total_length(const std::vector<Run>& runs) {
   return length;
 }
 
-at::Tensor own_part(const ModelTensor& tensor, const Slice& slice) {
-  std::vector<int64_t> starts = slice.starts;
-  std::vector<int64_t> lengths = slice.lengths;
-  for (const Split& split : tensor.placement) {
-    const auto runs = runs_within(split, split.group.rank(), slice);
-    starts[split.dim] = runs.empty() ? 0 : runs.front().local;
-    lengths[split.dim] = total_length(runs);
-  }
-  at::Tensor part = tensor.tensor.detach();
-  for (int64_t dim = 0; dim < part.dim(); ++dim) part = part.narrow(dim, starts[dim], lengths[dim]);
-  return part;
+/// The part of `slice` that this rank holds of `split`, as a slice of its shard.
+Slice within_shard(const Split& split, Slice slice) {
+  const auto runs = runs_within(split, split.group.rank(), slice);
+  slice.starts[split.dim] = runs.empty() ? 0 : runs.front().local;
+  slice.lengths[split.dim] = total_length(runs);
+  return slice;
 }
 
 at::Tensor join_along(const at::Tensor& part, const Split& split, const Slice& slice, int root) {
@@ -57,15 +52,21 @@ at::Tensor join_along(const at::Tensor& part, const Split& split, const Slice& s
 at::Tensor gather_slice(const ModelTensor& tensor, const Slice& slice, int writer,
                         const ProcessGroupManager& groups) {
   if (!Replicas(tensor.placement, groups).in_same_replica(groups.world().rank(), writer)) return {};
-  at::Tensor part = own_part(tensor, slice);
-  for (const Split& split : tensor.placement) {
+  std::vector<Slice> slices = {slice};  // before each split, and after the last
+  for (const Split& split : tensor.placement) slices.push_back(within_shard(split, slices.back()));
+  at::Tensor part = tensor.tensor.detach();
+  for (int64_t dim = 0; dim < part.dim(); ++dim) {
+    part = part.narrow(dim, slices.back().starts[dim], slices.back().lengths[dim]);
+  }
+  for (size_t index = tensor.placement.size(); index-- > 0;) {
+    const Split& split = tensor.placement[index];
     const auto& members = split.group.ranks();
     // The root is the member whose shard along this split is the writer's.
     const Replicas of_split({split}, groups);
     const auto root = std::find_if(members.begin(), members.end(), [&](int rank) {
       return of_split.first_holder(rank) == of_split.first_holder(writer);
     });
-    part = join_along(part, split, slice, static_cast<int>(root - members.begin()));
+    part = join_along(part, split, slices[index], static_cast<int>(root - members.begin()));
     if (!part.defined()) break;
   }
   return part;

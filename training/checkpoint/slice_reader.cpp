@@ -75,12 +75,6 @@ class BoxReader {
   at::ScalarType dtype_;
 };
 
-/// The same runs, seen from the shard.
-std::vector<Run> inverted(std::vector<Run> runs) {
-  for (Run& run : runs) std::swap(run.whole, run.local);
-  return runs;
-}
-
 }  // namespace
 
 at::Tensor read_whole(const SafetensorsReader& reader, const std::string& name) {
@@ -98,9 +92,10 @@ void read_slices(const SafetensorsReader& reader, const TensorName& part, const 
                  const Placement& placement, int64_t first_local_row) {
   at::Tensor to = at::atleast_1d(local.detach());
   std::vector<std::vector<Run>> runs;
-  for (const int64_t size : to.sizes()) runs.push_back({{0, 0, size}});
-  runs[0][0].length += first_local_row;
-  for (const Split& split : placement) runs[split.dim] = runs_of(split, split.group.rank());
+  runs.reserve(to.dim());
+  for (int64_t dim = 0; dim < to.dim(); ++dim) {
+    runs.push_back(runs_along(placement, dim, to.size(dim) + (dim == 0 ? first_local_row : 0)));
+  }
   runs[0] = inverted(clip_runs(inverted(runs[0]), first_local_row, to.size(0)));
 
   if (part.first_row) {

@@ -27,7 +27,8 @@ struct Split {
   std::vector<Partition> segment_partitions = {};
 };
 
-/// How a tensor is divided. It is replicated over every axis that no split covers.
+/// How a tensor is divided. It is replicated over every axis that no split covers. A later split of
+/// the same dimension divides this rank's part of the earlier one.
 using Placement = std::vector<Split>;
 
 /// Derive a module that holds shards from this class, so that calls such as `save` and

@@ -132,7 +132,8 @@ TEST(ModelState, WrongPlacementsAreNamed) {
   EXPECT_THAT(error_with("tabel", {}), Mentions("`tabel`", "no parameter"));
   EXPECT_THAT(error_with("norm.weight", {{0, sw::Partition::even(9, 1), sw::Group()}}),
               Mentions("`norm.weight`", "[4]", "[9]"));
-  EXPECT_THAT(error_with("norm.weight", {fits, fits}), Mentions("split twice"));
+  EXPECT_THAT(error_with("norm.weight", {{0, sw::Partition::even(9, 1), sw::Group()}, fits}),
+              Mentions("split twice", "[9]", "[4]"));
 }
 
 using Drift = OnEachGroup;
