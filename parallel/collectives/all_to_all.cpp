@@ -54,6 +54,17 @@ AllToAllPlan plan_all_to_all(CallContext& call, const Tensor& x, int64_t split_d
           longest};
 }
 
+AllToAllPlan plan_uneven_all_to_all(Partition sent, const Group& group) {
+  const auto all = group.communicator().run("all_to_all", 0, [&](CallContext& call) {
+    return gather_numbers(call, sent.sizes(), std::vector<int64_t>(call.size(), call.size()));
+  });
+  std::vector<int64_t> received(group.size());
+  for (int from = 0; from < group.size(); ++from) {
+    received[from] = all[from * group.size() + group.rank()];
+  }
+  return {0, 0, std::move(sent), Partition::from_sizes(std::move(received)), std::ranges::max(all)};
+}
+
 Tensor all_to_all(CallContext& call, const Tensor& x, const AllToAllPlan& plan) {
   describe_shard(call, x, plan.join_dim);
   call.signature.dims = {plan.split_dim, plan.join_dim};

@@ -32,6 +32,26 @@ Tensor all_gather(CallContext& call, const Tensor& x, int64_t dim,
   return in_format(out, format_of(x));
 }
 
+Tensor all_gather_in_place(CallContext& call, const Tensor& x, int64_t dim,
+                           const Partition& parts) {
+  describe(call, x);
+  check_writable(x);
+  call.signature.dims = {dim};
+  describe_partition(call, parts);
+  if (needs_windows(call, x, x.numel())) {
+    const Parts all = x.split_with_sizes(parts.sizes(), dim);
+    all_gather_in_windows(call, all[call.rank()], all);
+    return write_back(x, x);
+  }
+  const Tensor out = dense(x);
+  const Tensor own = out.narrow(dim, parts.offset(call.rank()), parts.size(call.rank()));
+  Transport& transport = call.transport_for(x);
+  const Tensor in =
+      transport.gathers_in_place() ? dense(own) : own.clone(at::MemoryFormat::Contiguous);
+  transport.all_gather(call.fingerprint(), in, out, {dim, parts.sizes()});
+  return write_back(x, out);
+}
+
 Tensor gather(CallContext& call, const Tensor& x, int64_t dim, int root,
               const OptionalPartition& partition) {
   dim = describe_shard(call, x, dim);
@@ -85,6 +105,10 @@ std::vector<Tensor> all_gather_list(CallContext& call, const Tensor& x) {
     parts[rank] = parts[rank].view(shapes[rank]).clone(format(rank));
   }
   return parts;
+}
+
+void all_gather_(const Tensor& x, int64_t dim, const Group& group, const Partition& partition) {
+  run_sync("all_gather", group, all_gather_in_place, x, dim, partition);
 }
 
 }  // namespace detail

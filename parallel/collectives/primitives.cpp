@@ -143,6 +143,12 @@ Tensor run_primitive(Kind kind, const Tensor& x, const Group& group,
 }
 
 }  // namespace
+
+Tensor all_to_all_with_grad(const Tensor& x, AllToAllPlan plan, const Group& group) {
+  return detail::apply(
+      c10::make_intrusive<PrimitiveOp>(Kind::AllToAll, group, 0, std::nullopt, std::move(plan)), x);
+}
+
 }  // namespace detail
 
 using detail::Kind;
@@ -186,9 +192,7 @@ at::Tensor all_to_all_with_grad(const at::Tensor& x, int64_t split_dim, int64_t 
   auto plan = group.communicator().run("all_to_all", 0, [&](detail::CallContext& call) {
     return detail::plan_all_to_all(call, x, split_dim, join_dim, split, joined);
   });
-  return detail::apply(c10::make_intrusive<detail::PrimitiveOp>(Kind::AllToAll, group, 0,
-                                                                std::nullopt, std::move(plan)),
-                       x);
+  return detail::all_to_all_with_grad(x, std::move(plan), group);
 }
 
 }  // namespace shardwise

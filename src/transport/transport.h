@@ -41,6 +41,8 @@ class Transport {
   virtual bool copies() const { return false; }
   /// The same, for this all-reduce.
   virtual bool all_reduce_copies(const at::Tensor& /*in*/, ReduceOp) const { return copies(); }
+  /// Whether the input of an all-gather may be this rank's own part of the output.
+  virtual bool gathers_in_place() const { return false; }
 
   /// A barrier that also compares `fingerprint` between the ranks.
   virtual void checked_barrier(Fingerprint fingerprint) = 0;
