@@ -6,6 +6,7 @@
 #include <ATen/core/VariableHooksInterface.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "layers/gradient_dtype.h"
 #include "parallel/collectives/sparse_sum.h"
 #include "parallel/groups/communicator.h"
 #include "parallel/sharding/split.h"
@@ -34,9 +35,8 @@ struct SumHook {
   }
 
   at::TensorBase operator()(const at::TensorBase& arriving) const {
-    at::Tensor gradient = arriving.defined()
-                              ? at::Tensor(arriving)
-                              : at::zeros_like(at::Tensor(parameter.lock()).detach());
+    at::Tensor gradient =
+        arriving.defined() ? at::Tensor(arriving) : zero_gradient(at::Tensor(parameter.lock()));
     // A 16-bit gradient is rounded once, however many steps it takes.
     const auto dtype = gradient.scalar_type();
     const int divisor = averages_copies ? copies() : 1;

@@ -17,6 +17,7 @@ target_sources(shardwise PRIVATE
   data_parallel/agreement.cpp
   data_parallel/buckets.cpp
   data_parallel/distributed_data_parallel.cpp
+  data_parallel/float32_gradients.cpp
   data_parallel/model_watch.cpp
   data_parallel/sampler.cpp
   data_parallel/sync_gradients.cpp

@@ -4,6 +4,7 @@
 
 #include <unordered_set>
 
+#include "layers/gradient_dtype.h"
 #include "layers/model/initial_values.h"
 #include "layers/model/model_copies.h"
 #include "layers/model/model_tensors.h"
@@ -88,7 +89,7 @@ NamedTensors full_gradients(ModuleRef model, const ProcessGroupManager& groups) 
     const at::Tensor& gradient = entry.tensor.grad();
     if (!any_part(gradient.defined(), entry.placement)) continue;
     const at::Tensor local =
-        gradient.defined() ? gradient.to_dense() : at::zeros_like(entry.tensor);
+        gradient.defined() ? gradient.to_dense() : detail::zero_gradient(entry.tensor);
     const at::Tensor whole = whole_tensor(local, entry.placement);
     for (const auto& alias : entry.names) gradients.insert(alias, whole);
   }

@@ -83,6 +83,7 @@ OptimizerKind make_kind(const char* name) {
             return std::make_unique<State>();
           },
           .has_master_weights = std::is_same_v<State, AdamWParamState>,
+          .keeps_gradients = std::is_same_v<State, optim::SGDParamState>,
           .needs_state = std::is_same_v<State, optim::AdagradParamState>};
 }
 

@@ -28,6 +28,7 @@ struct OptimizerKind {
   StateFields (*state)(torch::optim::OptimizerParamState&, const torch::optim::OptimizerOptions&);
   std::unique_ptr<torch::optim::OptimizerParamState> (*new_state)();
   bool has_master_weights = false;  // it keeps a 16-bit parameter's state in float32
+  bool keeps_gradients = false;     // its state has the gradient's dtype
   bool needs_state = false;         // its state must exist even before the first step
 };
 

@@ -3,6 +3,7 @@
 #include <ATen/Functions.h>
 #include <c10/util/accumulate.h>
 
+#include "layers/gradient_dtype.h"
 #include "parallel/collectives/sparse_sum.h"
 #include "parallel/groups/call_signature.h"
 #include "parallel/sharding/replicas.h"
@@ -18,7 +19,7 @@ constexpr int64_t kPlainBucketBytes = 4 << 20;
 constexpr int64_t kShmBucketBytes = 64 << 10;
 
 std::string bucket_key(const ModelTensor& entry) {
-  std::string key = concat(entry.tensor.scalar_type(), " ", entry.tensor.device());
+  std::string key = concat(gradient_dtype(entry.tensor), " ", entry.tensor.device());
   for (const Split& split : entry.placement) key += " " + split.group.name();
   return key;
 }
@@ -27,13 +28,13 @@ std::string bucket_key(const ModelTensor& entry) {
 int64_t typical_bytes(const ModelTensor& entry) {
   int64_t values = c10::multiply_integers(whole_shape(entry.tensor.sizes(), entry.placement));
   for (const Split& split : entry.placement) values /= split.group.size();
-  return values * entry.tensor.element_size();
+  return values * static_cast<int64_t>(at::elementSize(gradient_dtype(entry.tensor)));
 }
 
 /// The parameter's own gradient, made dense first if it is sparse or missing.
 const at::Tensor& dense_gradient(const at::Tensor& parameter) {
   const GradientKind kind = gradient_kind(parameter);
-  if (kind == GradientKind::None) parameter.mutable_grad() = at::zeros_like(parameter);
+  if (kind == GradientKind::None) parameter.mutable_grad() = zero_gradient(parameter);
   if (kind == GradientKind::Sparse) parameter.mutable_grad() = parameter.grad().to_dense();
   return parameter.grad();
 }
@@ -45,7 +46,7 @@ void average_sparse(const at::Tensor& parameter, const Group& data) {
                  ReduceOp::Max)
           .item<int64_t>();
   if (!gradient.defined()) {
-    gradient = at::empty({0}, parameter.options().layout(at::kSparse));
+    gradient = at::empty({0}, gradient_options(parameter).layout(at::kSparse));
     gradient.sparse_resize_and_clear_(parameter.sizes(), sparse_dims,
                                       parameter.dim() - sparse_dims);
   }
@@ -120,7 +121,7 @@ const at::Tensor& Bucket::pack(const Parameters& parameters) {
   if (!flat_.defined()) {
     int64_t values = 0;
     for (const size_t index : members_) values += parameters[index].tensor.numel();
-    flat_ = at::empty({values}, parameters[members_.front()].tensor.options());
+    flat_ = at::empty({values}, gradient_options(parameters[members_.front()].tensor));
   }
   int64_t offset = 0;
   for (const size_t index : members_) {
@@ -147,7 +148,7 @@ void Bucket::unpack(const Parameters& parameters, const std::vector<GradientKind
     offset += parameter.numel();
     if (agreed[index] != GradientKind::Dense) continue;
     if (gradient_kind(parameter) != GradientKind::Dense)
-      parameter.mutable_grad() = at::empty_like(parameter);
+      parameter.mutable_grad() = at::empty_like(parameter, gradient_options(parameter));
     parameter.mutable_grad().copy_(slot);
   }
 }

@@ -21,6 +21,7 @@
 
 #include <mutex>
 
+#include "layers/gradient_dtype.h"
 #include "layers/gradient_sum.h"
 #include "layers/model/model_copies.h"
 #include "parallel/collectives/duplicate_group.h"
@@ -104,7 +105,8 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     for (size_t i = 0; i < parameters.size(); ++i) {
       const at::Tensor& tensor = parameters[i].tensor;
       wanted.push_back(overlaps && is_ordered && tensor.requires_grad() && !sparse[i]);
-      now.emplace_back(wanted.back(), tensor.scalar_type(), tensor.device(), tensor.numel());
+      now.emplace_back(wanted.back(), detail::gradient_dtype(tensor), tensor.device(),
+                       tensor.numel());
     }
     if (!force && now == planned_for) return;
     buckets = detail::Bucket::plan(parameters, wanted, bucket_bytes);

@@ -12,6 +12,11 @@ namespace shardwise {
 /// gradients stay sparse.
 void sync_gradients(ModuleRef model, const ProcessGroupManager& groups);
 
+/// Gives the model's 16-bit parameters float32 gradients from now on, so that the sums over
+/// micro-batches and ranks lose nothing. They take twice the memory. Call it after `to(dtype)`, and
+/// again for a clone.
+void use_float32_gradients(ModuleRef model);
+
 /// Scales the gradients down so that the whole model's `p`-norm is at most `max_norm`. Returns the
 /// norm before scaling, which is the same on every rank. The norm covers all shards, and counts
 /// replicas and tied tensors once. `p` is above 0, or infinity. Call it after `sync_gradients`.
