@@ -39,11 +39,26 @@ void print_grid(const Grid& grid, std::ostream& out) {
   }
 }
 
+void print_zero_stage(int64_t stage, int copies, std::ostream& out) {
+  if (stage == 0) return;
+  out << "\nzero " << stage << ": ";
+  if (copies == 1) {
+    out << "there is one data rank, so it splits nothing\n";
+    return;
+  }
+  out << (stage == 1 ? "optimizer state is" : "weights, gradients and optimizer state are")
+      << " split over " << copies << " data ranks\n";
+}
+
 }  // namespace
 
 void print_layout(const LayoutOptions& options, std::ostream& out) {
-  const Grid grid(Layout::from_file(options.file), options.ranks);
-  if (!options.json) return print_grid(grid, out);
+  const Layout layout = Layout::from_file(options.file);
+  const Grid grid(layout, options.ranks);
+  if (!options.json) {
+    print_grid(grid, out);
+    return print_zero_stage(layout.zero, grid.axes().back().size, out);
+  }
   nlohmann::ordered_json groups;
   for (const auto& name : grid.names()) groups[name] = grid.all_groups(name);
   out << groups.dump() << '\n';

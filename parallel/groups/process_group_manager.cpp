@@ -15,6 +15,7 @@
 #include "launch/rendezvous.h"
 #include "launch/store.h"
 #include "parallel/groups/communicator_factory.h"
+#include "parallel/groups/zero_setup.h"
 #include "shardwise/cpu_kernels.h"
 #include "shardwise/errors.h"
 #include "util/text.h"
@@ -32,6 +33,8 @@ struct ProcessGroupManager::State {
   ~State() {
     if (job && std::uncaught_exceptions() > exceptions_at_start) {
       job->detector->fail(detail::threw_exception(job->rank));
+    } else {
+      zero_setup->warn_if_missing();
     }
   }
 
@@ -80,6 +83,7 @@ struct ProcessGroupManager::State {
       compare_kernels(kernels, rendezvous);
     }
     rendezvous.finish();
+    if (groups.at("data").size() > 1) zero_setup = std::make_shared<detail::ZeroSetup>(layout.zero);
     detail::settle_backward_passes(detail::failed_backward_passes());  // all ranks start afresh
     const bool needs_store = std::any_of(groups.begin(), groups.end(), [](const auto& entry) {
       return entry.second.size() > 1 && entry.second.backend() != "shm";
@@ -163,6 +167,7 @@ struct ProcessGroupManager::State {
   std::shared_ptr<detail::Job> job;  // null for one rank
   std::map<std::string, Group> groups;
   std::vector<Group> axes;
+  std::shared_ptr<detail::ZeroSetup> zero_setup = std::make_shared<detail::ZeroSetup>(0);
   int exceptions_at_start = std::uncaught_exceptions();
 };
 
@@ -230,6 +235,10 @@ const std::vector<Group>& ProcessGroupManager::axes() const { return state_->axe
 c10::Device ProcessGroupManager::device() const { return state_->device; }
 
 const Layout& ProcessGroupManager::layout() const { return state_->layout; }
+
+const std::shared_ptr<detail::ZeroSetup>& ProcessGroupManager::zero_setup() const {
+  return state_->zero_setup;
+}
 
 void ProcessGroupManager::abort() const {
   if (const auto& job = state_->job)

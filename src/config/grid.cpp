@@ -114,7 +114,8 @@ std::string describe(const Layout& layout, const Grid& grid) {
   text << "backend: " << layout.backend << "\nshare_gpus: " << layout.share_gpus
        << "\ntimeout_seconds: " << layout.timeout_seconds
        << "\nreduce_in_float32: " << layout.reduce_in_float32
-       << "\ncheck_calls: " << layout.check_calls << "\noverlap: " << layout.overlap << '\n';
+       << "\ncheck_calls: " << layout.check_calls << "\noverlap: " << layout.overlap
+       << "\nzero: " << layout.zero << '\n';
   for (const PlanEntry& entry : layout.plan) {
     text << "plan " << entry.pattern << ": " << entry.style << " over " << entry.group;
     if (entry.pieces) text << ", pieces " << *entry.pieces;

@@ -16,11 +16,20 @@ namespace shardwise {
 namespace detail {
 namespace {
 
-const std::vector<std::string> kKeys = {"data",        "model",           "tensor",
-                                        "axes",        "groups",          "backend",
-                                        "device",      "timeout_seconds", "reduce_in_float32",
-                                        "check_calls", "overlap",         "plan",
-                                        "share_gpus"};
+const std::vector<std::string> kKeys = {"data",
+                                        "model",
+                                        "tensor",
+                                        "axes",
+                                        "groups",
+                                        "backend",
+                                        "device",
+                                        "timeout_seconds",
+                                        "reduce_in_float32",
+                                        "check_calls",
+                                        "overlap",
+                                        "plan",
+                                        "share_gpus",
+                                        "zero"};
 
 int64_t read_size(const Entry& entry) {
   const auto size = entry.integer();
@@ -34,6 +43,12 @@ double read_timeout(const Entry& entry) {
   const auto seconds = entry.number();
   if (!seconds) entry.reject("give a number of seconds, or `never`");
   return *seconds;
+}
+
+int64_t read_zero_stage(const Entry& entry) {
+  const auto stage = entry.integer();
+  if (!stage) entry.reject("give the ZeRO stage as 0, 1, 2 or 3");
+  return *stage;
 }
 
 std::string read_choice(const Entry& entry) {
@@ -58,6 +73,7 @@ std::string read_choice(const Entry& entry) {
   if (stem == "tp") use("tensor");
   if (stem == "dp") use("data");
   if (stem == "mp") use("model");
+  if (stem == "zero" || stem == "fsdp" || key == "use_distributed_optimizer") use("zero");
   entry.unknown(kKeys);
 }
 
@@ -110,6 +126,8 @@ void read_key(const Entry& entry, Layout& layout) {
     layout.check_calls = entry.boolean();
   } else if (key == "overlap") {
     layout.overlap = entry.boolean();
+  } else if (key == "zero") {
+    layout.zero = read_zero_stage(entry);
   } else if (key == "plan") {
     for (const Entry& layer : named()) layout.plan.push_back(read_plan_entry(layer));
   } else {

@@ -92,6 +92,9 @@ void validate_settings(const Layout& layout) {
   if (backend == "nccl" && device == "cpu") {
     reject(layout, "backend", "`backend: nccl` cannot serve `device: cpu`; write `backend: auto`");
   }
+  if (layout.zero < 0 || layout.zero > 3) {
+    reject(layout, "zero", concat("`zero` is ", layout.zero, "; give the stage as 0, 1, 2 or 3"));
+  }
   if (!(layout.timeout_seconds > 0)) {
     reject(layout, "timeout_seconds",
            concat("`timeout_seconds` is ", layout.timeout_seconds,

@@ -26,6 +26,7 @@
 #include "layers/model/model_copies.h"
 #include "parallel/collectives/duplicate_group.h"
 #include "parallel/collectives/reduce.h"
+#include "parallel/groups/zero_setup.h"
 #include "shardwise/errors.h"
 #include "training/data_parallel/agreement.h"
 #include "training/data_parallel/model_watch.h"
@@ -177,6 +178,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
   void finish(BackwardPass& pass) {
     const std::lock_guard lock(mutex);
     current.reset();
+    zero_setup->warn_if_missing();
     start_rest(pass);
     const std::string change = watch.find_change(pass.ready);
     detail::StepState mine{{}, std::exchange(rounds, 0), !change.empty()};
@@ -213,6 +215,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
   Group group;                 // for the gradients
   bool has_own_group = false;  // or else `group` is `data`
   bool overlaps = false;
+  std::shared_ptr<detail::ZeroSetup> zero_setup;
   detail::ModelWatch watch;
   int64_t bucket_bytes = 0;
   detail::Parameters parameters;  // none when there is one copy of the model
@@ -262,6 +265,7 @@ DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessG
   const bool keeps_order = on_host || (options.same_graph() && groups.layout().check_calls);
   reducer_->overlaps = reducer_->group.communicator().overlaps() && keeps_order;
   reducer_->data = groups.data();
+  reducer_->zero_setup = groups.zero_setup();
   reducer_->watch = {model, parameters};
   reducer_->bucket_bytes = options.bucket_bytes();
   reducer_->sparse.resize(parameters.size());

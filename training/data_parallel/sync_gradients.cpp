@@ -1,12 +1,19 @@
+#include "training/data_parallel/sync_gradients.h"
+
 #include "layers/gradient_sum.h"
 #include "layers/model/model_copies.h"
 #include "parallel/groups/call_signature.h"
-#include "shardwise/training/gradients.h"
+#include "parallel/groups/zero_setup.h"
 #include "training/data_parallel/agreement.h"
 
 namespace shardwise {
 
 void sync_gradients(ModuleRef model, const ProcessGroupManager& groups) {
+  groups.zero_setup()->warn_if_missing();
+  detail::average_over_data(model, groups);
+}
+
+void detail::average_over_data(ModuleRef model, const ProcessGroupManager& groups) {
   if (groups.data().size() == 1) return;
   const detail::CallScope caller("sync_gradients");
   const auto parameters = detail::replicated_over_data(model, groups);

@@ -10,7 +10,7 @@
 #include "parallel/sharding/split.h"
 #include "shardwise/layers/model_state.h"
 #include "shardwise/parallel/collectives.h"
-#include "shardwise/training/gradients.h"
+#include "training/data_parallel/sync_gradients.h"
 #include "training/verify/batch_check.h"
 #include "training/verify/diagnosis.h"
 #include "training/verify/full_precision.h"
@@ -93,7 +93,7 @@ class Verification {
 
     const Tensor loss = split_loss();
     loss.backward();
-    sync_gradients(split_.model, groups_);
+    average_over_data(split_.model, groups_);
     const Tensor twin_loss = loss_of(twin_);
     twin_loss.backward();
 

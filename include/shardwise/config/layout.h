@@ -79,6 +79,11 @@ struct Layout {
   /// erase a key's entry if you change its value.
   std::map<std::string, std::string> origins = {};
 
+  /// The ZeRO stage, from 0 to 3. From 1, `AdamW::shard_state` splits the optimizer's state over
+  /// `data`. From 2, `fully_shard` splits weights and gradients too. At 3, backward gathers each
+  /// weight again, so that only one or two layers are whole at a time.
+  int64_t zero = 0;
+
   /// Reads a YAML file of at most 1 MB. Throws `ConfigError` with the file, line and remedy.
   static Layout from_file(const std::filesystem::path& path);
   /// Reads YAML text, as `from_file` does.

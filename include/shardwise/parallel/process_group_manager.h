@@ -12,6 +12,10 @@
 
 namespace shardwise {
 
+namespace detail {
+class ZeroSetup;
+}
+
 /// The groups that every layout has.
 enum class ParallelMode {
   World,  ///< All ranks.
@@ -59,6 +63,9 @@ class ProcessGroupManager {
   /// Makes every current and future wait on this rank's groups throw `PeerError`. It is safe to
   /// call from any thread.
   void abort() const;
+
+  /// For the library's own use.
+  const std::shared_ptr<detail::ZeroSetup>& zero_setup() const;
 
  private:
   struct State;
