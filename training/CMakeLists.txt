@@ -24,6 +24,7 @@ target_sources(shardwise PRIVATE
   external_tensors.cpp
   optim/adamw.cpp
   optim/clip_grad_norm.cpp
+  optim/state_shards.cpp
   output_samples.cpp
   recompute.cpp
   replay.cpp

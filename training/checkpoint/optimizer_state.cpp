@@ -4,9 +4,12 @@
 
 #include <set>
 
+#include "layers/gradient_dtype.h"
 #include "shardwise/parallel/collectives.h"
+#include "shardwise/training/adamw.h"
 #include "training/checkpoint/all_ranks.h"
 #include "training/checkpoint/optimizer_kinds.h"
+#include "training/optim/state_shards.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
@@ -67,21 +70,36 @@ std::unique_ptr<torch::optim::OptimizerParamState> copy_of_state(
                                                            : kind_of(optimizer).new_state();
 }
 
-/// Memory for one tensor of state. It reuses the optimizer's `present` tensor if that fits.
-at::Tensor storage_for(const at::Tensor& parameter, const at::Tensor& present,
-                       bool has_master_weights) {
-  const auto dtype =
-      has_master_weights ? at::toOpMathType(parameter.scalar_type()) : parameter.scalar_type();
-  const bool fits = present.defined() && !present.is_sparse() &&
-                    present.sizes() == parameter.sizes() && present.scalar_type() == dtype &&
-                    present.device() == parameter.device() &&
-                    present.is_non_overlapping_and_dense();
-  return fits ? present : at::empty_like(parameter.detach(), dtype);
-}
+/// The form of a parameter's state on this rank.
+struct StateForm {
+  StateForm(const torch::optim::Optimizer& optimizer, const ModelTensor& parameter)
+      : rows(parameter.tensor.detach()), placement(parameter.placement), dtype(rows.scalar_type()) {
+    if (kind_of(optimizer).has_master_weights) dtype = at::toOpMathType(dtype);
+    if (kind_of(optimizer).keeps_gradients) dtype = gradient_dtype(parameter.tensor);
+    const auto* ours = dynamic_cast<const AdamW*>(&optimizer);
+    if (const auto split = ours != nullptr ? ours->state_split(parameter.tensor) : std::nullopt) {
+      rows = own_rows(rows, &*split);
+      placement.push_back(*split);
+    }
+  }
+
+  /// Memory for one tensor of state. It reuses the optimizer's `present` tensor if that fits.
+  at::Tensor storage(const at::Tensor& present = {}) const {
+    const bool fits = present.defined() && !present.is_sparse() &&
+                      present.sizes() == rows.sizes() && present.scalar_type() == dtype &&
+                      present.device() == rows.device() && present.is_non_overlapping_and_dense();
+    return fits ? present : at::empty_like(rows, dtype);
+  }
+
+  at::Tensor rows;  // those of the parameter whose state this rank keeps
+  Placement placement;
+  at::ScalarType dtype;
+};
 
 /// One parameter's state on this rank: a copy that shares its tensors, or an empty one.
 struct LocalState {
   const ModelTensor* parameter;
+  StateForm form;
   std::unique_ptr<torch::optim::OptimizerParamState> state;
   StateFields fields;
 };
@@ -105,14 +123,14 @@ std::vector<LocalState> describe_optimizer(const torch::optim::Optimizer& optimi
       group.parameters.push_back(parameter->name());
       auto state = copy_of_state(optimizer, parameter->tensor);
       StateFields fields = kind.state(*state, *options);
+      StateForm form(optimizer, *parameter);
       for (const auto& field : fields.tensors) {
-        if (!field.tensor->defined() || field.tensor->sizes() == parameter->tensor.sizes())
-          continue;
+        if (!field.tensor->defined() || field.tensor->sizes() == form.rows.sizes()) continue;
         throw CheckpointError(
             "`" + state_name(field.name, parameter->name()) +
             "` does not have its parameter's shape; make the optimizer after the model is split");
       }
-      states.push_back({parameter, std::move(state), std::move(fields)});
+      states.push_back({parameter, std::move(form), std::move(state), std::move(fields)});
     }
   }
   return states;
@@ -142,12 +160,10 @@ void add_optimizer(const torch::optim::Optimizer& optimizer, const ProcessGroupM
     for (const auto& field : local.fields.tensors) {
       if (*count++ == 0) continue;
       at::Tensor values =
-          field.tensor->defined()
-              ? field.tensor->to_dense()
-              : storage_for(parameter.tensor, {}, kind_of(optimizer).has_master_weights).zero_();
-      if (!field.tensor->defined() && field.name == "master") values.copy_(parameter.tensor);
+          field.tensor->defined() ? field.tensor->to_dense() : local.form.storage().zero_();
+      if (!field.tensor->defined() && field.name == "master") values.copy_(local.form.rows);
       contents.state.push_back(
-          {{state_name(field.name, parameter.name())}, values, parameter.placement, false});
+          {{state_name(field.name, parameter.name())}, values, local.form.placement, false});
     }
     const at::Tensor step = at::scalar_tensor(*count++, at::kLong);
     if (local.fields.step == nullptr || contents.state.size() == before) continue;
@@ -181,14 +197,12 @@ OptimizerLoader::OptimizerLoader(const SafetensorsReader& state, const Manifest&
     };
     if (!kind.needs_state && std::none_of(fields.tensors.begin(), fields.tensors.end(), is_saved))
       return;
+    const StateForm form(optimizer, parameter);
     for (const auto& field : fields.tensors) {
       const bool is_wanted = field.needed || is_saved(field);
-      *field.tensor = is_wanted
-                          ? storage_for(parameter.tensor, *field.tensor, kind.has_master_weights)
-                          : at::Tensor();
+      *field.tensor = is_wanted ? form.storage(*field.tensor) : at::Tensor();
       if (is_wanted)
-        wanted.push_back(
-            {{state_name(field.name, name)}, *field.tensor, parameter.placement, false});
+        wanted.push_back({{state_name(field.name, name)}, *field.tensor, form.placement, false});
     }
     if (fields.step != nullptr) {
       steps_.emplace_back(fields.step, at::zeros({}, at::kLong));

@@ -6,7 +6,10 @@
 
 #include <unordered_set>
 
+#include "parallel/groups/call_signature.h"
+#include "parallel/groups/zero_setup.h"
 #include "shardwise/errors.h"
+#include "training/optim/state_shards.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -57,14 +60,15 @@ class Batch {
  public:
   explicit Batch(const AdamWOptions& options) : options_(options) {}
 
-  void add(const Tensor& parameter, AdamWParamState& state) {
+  void add(const Tensor& parameter, const Tensor& given_gradient, AdamWParamState& state) {
     const Tensor work = working_copy(parameter, state);
     state.exp_avg(laid_out_as(state.exp_avg(), work));
     state.exp_avg_sq(laid_out_as(state.exp_avg_sq(), work));
     if (options_.amsgrad()) state.max_exp_avg_sq(laid_out_as(state.max_exp_avg_sq(), work));
-    const Tensor gradient = laid_out_as(parameter.grad().to_dense(), work);
+    const Tensor gradient = laid_out_as(given_gradient, work);
     state.step(state.step() + 1);
-    if (work.numel() == 0) return;
+    // An empty shard's version must keep up with the others': see `DataShard`.
+    if (work.numel() == 0) return torch::autograd::impl::bump_version(parameter);
 
     const auto real = [](const Tensor& x) { return x.is_complex() ? at::view_as_real(x) : x; };
     const bool fits = !work_.empty() && work.is_cuda() && work.device() == work_[0].device() &&
@@ -128,6 +132,30 @@ void AdamWParamState::serialize(torch::serialize::OutputArchive& archive) const 
   if (master().defined()) archive.write("master", c10::IValue(master()));
 }
 
+void AdamW::shard_state(ModuleRef model, const ProcessGroupManager& groups) {
+  groups.zero_setup()->note_sharded_state();
+  if (groups.layout().zero < 1 || groups.data().size() == 1) return;
+  shards_ = std::make_shared<detail::StateShards>(model, groups);
+  for (const auto& group : param_groups_) {
+    for (const Tensor& parameter : group.params()) {
+      const Split* split = shards_->split_of(parameter);
+      const auto found = state_.find(parameter.unsafeGetTensorImpl());
+      if (split == nullptr || found == state_.end() || !found->second) continue;
+      auto& state = dynamic_cast<AdamWParamState&>(*found->second);
+      for (Tensor* x :
+           {&state.exp_avg(), &state.exp_avg_sq(), &state.max_exp_avg_sq(), &state.master()}) {
+        if (x->defined() && x->sizes() == parameter.sizes())
+          *x = detail::own_rows(*x, split).clone();
+      }
+    }
+  }
+}
+
+std::optional<Split> AdamW::state_split(const Tensor& parameter) const {
+  const Split* split = shards_ ? shards_->split_of(parameter) : nullptr;
+  return split != nullptr ? std::optional(*split) : std::nullopt;
+}
+
 Tensor AdamW::step(LossClosure closure) {
   Tensor loss;
   if (closure) {
@@ -135,18 +163,32 @@ Tensor AdamW::step(LossClosure closure) {
     loss = closure();
   }
   const c10::NoGradGuard no_grad;
-  std::unordered_set<const c10::TensorImpl*> stepped;
-  for (auto& group : param_groups_) {
-    Batch batch(static_cast<const AdamWOptions&>(group.options()));
-    for (const Tensor& parameter : group.params()) {
-      if (!parameter.grad().defined()) continue;
-      if (!stepped.insert(parameter.unsafeGetTensorImpl()).second) continue;  // tied
+  const detail::CallScope caller("AdamW::step");
+  std::unordered_set<const c10::TensorImpl*> seen;  // since a tied parameter may come twice
+  std::vector<Tensor> stepped;
+  std::vector<size_t> group_ends;
+  for (const auto& group : param_groups_) {
+    std::ranges::copy_if(group.params(), std::back_inserter(stepped), [&](const Tensor& parameter) {
+      return parameter.grad().defined() && seen.insert(parameter.unsafeGetTensorImpl()).second;
+    });
+    group_ends.push_back(stepped.size());
+  }
+  if (shards_) shards_->check_same_parameters(stepped);
+
+  for (size_t group = 0, next = 0; group < param_groups_.size(); ++group) {
+    Batch batch(static_cast<const AdamWOptions&>(param_groups_[group].options()));
+    for (; next < group_ends[group]; ++next) {
+      const Tensor& parameter = stepped[next];
+      const Split* split = shards_ ? shards_->split_of(parameter) : nullptr;
       auto& state = state_[parameter.unsafeGetTensorImpl()];
       if (!state) state = std::make_unique<AdamWParamState>();
-      batch.add(parameter, dynamic_cast<AdamWParamState&>(*state));
+      batch.add(detail::own_rows(parameter, split),
+                detail::own_rows(parameter.grad().to_dense(), split),
+                dynamic_cast<AdamWParamState&>(*state));
     }
     batch.run();
   }
+  for (size_t i = 0; shards_ && i < stepped.size(); ++i) shards_->all_gather(stepped[i]);
   return loss;
 }
 
