@@ -11,6 +11,7 @@ target_sources(shardwise PRIVATE
   checkpoint/save_plan.cpp
   checkpoint/saved_generators.cpp
   checkpoint/saved_values.cpp
+  checkpoint/single_file.cpp
   checkpoint/slice_gather.cpp
   checkpoint/slice_reader.cpp
   checkpoint/writer.cpp

@@ -62,7 +62,8 @@ void add_chunks(const SaveItem& item, std::vector<Chunk>& chunks) {
   }
 }
 
-/// Gives each tensor of one file its place.
+}  // namespace
+
 std::map<std::string, StoredTensor> lay_out(std::vector<const SaveItem*> items) {
   // The widest elements first, so that every tensor is aligned.
   std::stable_sort(items.begin(), items.end(), [](const SaveItem* one, const SaveItem* other) {
@@ -82,8 +83,6 @@ std::map<std::string, StoredTensor> lay_out(std::vector<const SaveItem*> items) 
   }
   return entries;
 }
-
-}  // namespace
 
 int64_t SaveItem::bytes() const {
   return c10::multiply_integers(slice.lengths) * source.tensor.element_size();

@@ -38,6 +38,9 @@ struct WriterPlan {
 std::vector<SaveItem> list_items(const SaveContents& contents, Manifest& manifest);
 SaveItem whole_item(const ModelTensor& source, const std::string& stored, bool is_state);
 
+/// Gives each tensor of one file its place.
+std::map<std::string, StoredTensor> lay_out(std::vector<const SaveItem*> items);
+
 /// Assigns the items to writers, balanced by size, and records their files in `manifest`. Trailing
 /// items that are `from_first_rank` may be missing on the other ranks.
 std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& items, int world_size,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -47,5 +48,14 @@ void load_safetensors(const std::filesystem::path& path, ModuleRef model,
 /// `save` is, and it does not replace a checkpoint that has an optimizer or values.
 void save_safetensors(const std::filesystem::path& folder, ModuleRef model,
                       const ProcessGroupManager& groups, const TensorNames& names = {});
+
+/// All tensors of a file, an index or a folder, whole and on the CPU. It does not communicate, and
+/// throws `CheckpointError`.
+std::map<std::string, at::Tensor> read_safetensors(const std::filesystem::path& path);
+
+/// Writes one file, which takes the place of an earlier one only once it is complete. One rank
+/// calls it. It throws `CheckpointError`.
+void write_safetensors(const std::filesystem::path& file,
+                       const std::map<std::string, at::Tensor>& tensors);
 
 }  // namespace shardwise
