@@ -2,6 +2,7 @@ target_sources(shardwise_core PRIVATE skip_init.cpp)
 
 target_sources(shardwise PRIVATE
   activations.cpp
+  data_shard.cpp
   dropout.cpp
   dropout_scope.cpp
   embedding.cpp
@@ -13,12 +14,18 @@ target_sources(shardwise PRIVATE
   linear/cpu_matmul.cpp
   linear/linear.cpp
   linear/linear_function.cpp
+  linear/linear_lora.cpp
   linear/linear_loss.cpp
+  linear/linear_operands.cpp
   linear/linear_spec.cpp
+  linear/lora_blocks.cpp
   linear/matmul.cpp
   linear/onednn_matmul.cpp
+  look_up.cpp
   model/check_replicas.cpp
+  model/fully_shard.cpp
   model/initial_values.cpp
+  model/lora.cpp
   model/model_copies.cpp
   model/model_state.cpp
   model/model_tensors.cpp

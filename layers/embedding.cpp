@@ -2,7 +2,9 @@
 
 #include <ATen/OpMathType.h>
 
+#include "layers/data_shard.h"
 #include "layers/labels.h"
+#include "layers/look_up.h"
 #include "parallel/collectives/arguments.h"
 #include "parallel/collectives/replicated_inputs.h"
 #include "parallel/groups/communicator.h"
@@ -80,7 +82,7 @@ void EmbeddingImpl::reset() {
     return;
   }
   weight = register_parameter(
-      "weight", sharded_.empty_shard(options.num_embeddings(), options.embedding_dim()));
+      "weight", sharded_.new_shard(options.num_embeddings(), options.embedding_dim()));
   if (!sharded_.skip_init(weight)) reset_parameters();
 }
 
@@ -91,8 +93,7 @@ void EmbeddingImpl::reset_parameters() {
   constexpr int64_t kBlock = 1 << 18;
   const torch::NoGradGuard no_grad;
   const int64_t total = options.num_embeddings() * options.embedding_dim();
-  const detail::Run mine{partition().offset(group().rank()) * options.embedding_dim(), 0,
-                         weight.numel()};
+  const detail::Run mine{first_row() * options.embedding_dim(), 0, weight.numel()};
   const at::Tensor buffer = at::empty({std::min(total, kBlock + 16)}, weight.dtype());
   for (int64_t first = 0; first < total;) {
     const int64_t length = total - first < kBlock + 16 ? total - first : kBlock;
@@ -107,8 +108,13 @@ bool EmbeddingImpl::is_filled() const {
   return sharded_.is_filled(weight_scale.defined() ? weight_scale : weight);
 }
 
+int64_t EmbeddingImpl::first_row() const {
+  const auto shard = sharded_.data_shard();
+  return partition().offset(group().rank()) + (shard ? shard->first_row() : 0);
+}
+
 std::optional<int64_t> EmbeddingImpl::local_padding_row() const {
-  const int64_t row = options.padding_idx().value_or(-1) - partition().offset(group().rank());
+  const int64_t row = options.padding_idx().value_or(-1) - first_row();
   return row >= 0 && row < weight.size(0) ? std::optional(row) : std::nullopt;
 }
 
@@ -133,6 +139,15 @@ void EmbeddingImpl::check_ids(const at::Tensor& ids) {
 }
 
 at::Tensor EmbeddingImpl::look_up(const at::Tensor& local_ids) {
+  const auto shard = sharded_.data_shard();
+  const auto for_all_ranks = [&](const at::Tensor& asked) {
+    return look_up_own(asked, shard->split().group.size());
+  };
+  at::Tensor rows = shard ? shard->fetch_rows(local_ids, for_all_ranks) : look_up_own(local_ids, 1);
+  return weight_scale.defined() || rows.dtype() == weight.dtype() ? rows : rows.to(weight.dtype());
+}
+
+at::Tensor EmbeddingImpl::look_up_own(const at::Tensor& local_ids, int copies) {
   if (weight_scale.defined()) {
     const auto rows = [&](const at::Tensor& table) { return at::embedding(table, local_ids); };
     const auto wide = at::toOpMathType(decoded_dtype_);
@@ -146,8 +161,8 @@ at::Tensor EmbeddingImpl::look_up(const at::Tensor& local_ids) {
   }
   // Without ids there is nothing to scale, and CUDA's backward would fail to launch its kernel.
   const bool scales = options.scale_grad_by_freq() && local_ids.numel() > 0;
-  return at::embedding(weight, local_ids, local_padding_row().value_or(-1), scales,
-                       options.sparse());
+  return detail::look_up_rows(weight, local_ids,
+                              {local_padding_row().value_or(-1), scales, options.sparse(), copies});
 }
 
 at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
@@ -157,10 +172,10 @@ at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
   detail::note_replicated(ids, group());
 
   const at::Tensor local = ids - partition().offset(group().rank());
-  const at::Tensor is_remote = local.lt(0).logical_or_(local.ge(weight.size(0)));
+  const int64_t local_rows = partition().size(group().rank());
+  const at::Tensor is_remote = local.lt(0).logical_or_(local.ge(local_rows));
   at::Tensor partial;
-  if (options.max_norm() || options.scale_grad_by_freq() || options.sparse() ||
-      weight.size(0) == 0) {
+  if (options.max_norm() || options.scale_grad_by_freq() || options.sparse() || local_rows == 0) {
     // These options depend on which rows are looked up, and an empty shard has no row 0. So other
     // ranks' ids cannot be replaced by 0, and are left out. `nonzero` synchronizes with a GPU.
     const at::Tensor positions = is_remote.logical_not().flatten().nonzero().flatten();

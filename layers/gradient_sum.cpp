@@ -82,6 +82,20 @@ void average_sum_over_data(const at::Tensor& parameter) {
 
 bool is_summed(const at::Tensor& parameter) { return find_hook(parameter) != nullptr; }
 
+bool is_summed_over(const at::Tensor& parameter, const Group& group) {
+  return is_summed(parameter) &&
+         std::ranges::any_of(find_hook(parameter)->sums,
+                             [&](const auto& sum) { return common_ranks(sum.group, group) > 1; });
+}
+
+void sum_gradients_like(const at::Tensor& parameter, const at::Tensor& like,
+                        const std::string& name) {
+  if (!like.defined() || !is_summed(like)) return;
+  for (const auto& sum : find_hook(like)->sums) {
+    sum_gradients_over(parameter, sum.group, "SharedWeights", name);
+  }
+}
+
 std::string sum_label(const at::Tensor& parameter, const Group& group) {
   if (!is_summed(parameter)) return {};
   for (const auto& sum : find_hook(parameter)->sums) {

@@ -14,12 +14,19 @@ namespace shardwise::detail {
 void sum_gradients_over(const at::Tensor& parameter, const Group& group, const std::string& owner,
                         const std::string& name);
 
+/// Sums the gradients of `parameter` over the same groups as those of `like`, which may be
+/// undefined.
+void sum_gradients_like(const at::Tensor& parameter, const at::Tensor& like,
+                        const std::string& name);
+
 /// If the parameter's sum spans `data`, makes it a mean along that axis, for the present gradient
 /// and all later ones. Until this is called, nothing says that the ranks of `data` hold copies of
 /// the model: a program may split one model over `world`. A second call does nothing.
 void average_sum_over_data(const at::Tensor& parameter);
 
 bool is_summed(const at::Tensor& parameter);
+/// Whether one of its sums has an axis of `group`.
+bool is_summed_over(const at::Tensor& parameter, const Group& group);
 
 /// The label of the parameter's sum over `group`; empty if it has none.
 std::string sum_label(const at::Tensor& parameter, const Group& group);

@@ -2,8 +2,11 @@
 
 #include <ATen/Functions.h>
 
+#include <array>
 #include <cmath>
 
+#include "layers/data_shard.h"
+#include "layers/gathered_rows.h"
 #include "layers/gradient_sum.h"
 #include "layers/int8_codes.h"
 #include "shardwise/layers/skip_init.h"
@@ -60,13 +63,69 @@ std::string shard_id(const Split& split) {
                 split.segment_partitions.empty() ? "" : " as " + join(split.segment_partitions));
 }
 
+std::string shard_id(const Placement& placement) {
+  if (placement.size() == 1) return shard_id(placement[0]);
+  return concat("part ", placement[1].group.rank(), " of ", placement[1].partition,
+                " of the rows of ", shard_id(placement[0]));
+}
+
 }  // namespace
 
-at::Tensor ShardedWeight::empty_shard(int64_t rows, int64_t columns) const {
-  return empty_shard_of({rows, columns}, split_, {});
+Placement ShardedWeight::placement() const {
+  const auto shard = data_shard();
+  return shard ? Placement{split_, shard->split()} : Placement{split_};
+}
+
+at::Tensor ShardedWeight::new_shard(int64_t rows, int64_t columns) {
+  if (!gathered_.expired()) {
+    throw ConfigError("a layer cannot be cloned or reset while a GatheredWeights holds it");
+  }
+  if (data_shard_) data_shard_ = data_shard_->for_clone();
+  std::vector<int64_t> shape = {rows, columns};
+  for (const Split& split : placement())
+    shape[split.dim] = split.partition.size(split.group.rank());
+  return at::empty(shape);
+}
+
+void ShardedWeight::shard_over_data(std::shared_ptr<DataShard> shard, const at::Tensor& weight,
+                                    const at::Tensor& scales, bool is_cut) {
+  data_shard_ = std::move(shard);
+  if (is_cut) return;
+  const Split& split = data_shard_->split();
+  const at::Tensor& marked = scales.defined() ? scales : weight;
+  const bool has_values = !is_unfilled(marked);
+  weight.mutable_grad().reset();
+  for (const at::Tensor& x : {weight, scales}) {
+    if (!x.defined()) continue;
+    // `sync_parameters` could not make the copies agree afterwards.
+    x.set_data(has_values ? scatter(x, 0, /*root=*/0, split.group, split.partition)
+                          : empty_shard_of(x.sizes().vec(), split, x.options()));
+  }
+  if (!has_values) mark_unfilled(marked);
+}
+
+std::shared_ptr<void> ShardedWeight::hold_gathered(const at::Tensor& weight,
+                                                   const at::Tensor& scales,
+                                                   std::shared_ptr<void> tied) {
+  std::shared_ptr<void> held = tied ? std::move(tied) : gathered_.lock();
+  if (!held) {
+    auto both = std::make_shared<std::array<std::optional<GatheredRows>, 2>>();
+    (*both)[0].emplace(weight, *data_shard_);
+    if (scales.defined()) (*both)[1].emplace(scales, *data_shard_);
+    held = both;
+  }
+  data_shard_->forget_weight();
+  gathered_ = held;
+  return held;
+}
+
+at::Tensor ShardedWeight::gathered(const at::Tensor& weight) const {
+  const auto shard = data_shard();
+  return shard ? shard->gather(weight) : weight;
 }
 
 void ShardedWeight::shard(Split split, const at::Tensor& weight, const at::Tensor& bias) {
+  if (data_shard_) throw ConfigError("the layer is split over `data`; call fully_shard last");
   check_not_summed_over(weight, split.group);
   split_ = std::move(split);
   keep_shard(weight, split_);
@@ -120,9 +179,11 @@ at::Tensor ShardedWeight::quantize(const at::Tensor& weight) const {
 
 std::map<std::string, Placement> ShardedWeight::placements(const at::Tensor& bias,
                                                            const at::Tensor& scales) const {
-  std::map<std::string, Placement> all = {{"weight", {split_}}};
+  std::map<std::string, Placement> all = {{"weight", placement()}};
   if (split_.dim == 0 && bias.defined()) all["bias"] = {split_};
-  if (split_.dim == 0 && scales.defined()) all["weight_scale"] = {split_};
+  Placement of_rows = placement();
+  std::erase_if(of_rows, [](const Split& split) { return split.dim != 0; });
+  if (!of_rows.empty() && scales.defined()) all["weight_scale"] = of_rows;
   return all;
 }
 
@@ -134,16 +195,17 @@ void refuse_if_quantized(const at::Tensor& scales, const std::string& label,
 }
 
 void ShardedWeight::write_shard_id(torch::serialize::OutputArchive& archive) const {
-  if (group().size() > 1) archive.write(kShardKey, c10::IValue(shard_id(split_)));
+  const std::string id = shard_id(placement());
+  if (id != kWholeLayer) archive.write(kShardKey, c10::IValue(id));
 }
 
 void ShardedWeight::check_archive(torch::serialize::InputArchive& archive,
                                   const torch::nn::Module& layer, const std::string& label) const {
   c10::IValue id;
   const std::string saved = archive.try_read(kShardKey, id) ? id.toStringRef() : kWholeLayer;
-  if (saved != shard_id(split_)) {
+  if (saved != shard_id(placement())) {
     throw CheckpointError(concat("torch::load into ", label, ": the file holds ", saved,
-                                 ", but this rank holds ", shard_id(split_),
+                                 ", but this rank holds ", shard_id(placement()),
                                  "; use sw::save and sw::load, which suit any layout"));
   }
   for (const auto& parameter : layer.named_parameters(/*recurse=*/false)) {

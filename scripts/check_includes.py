@@ -46,6 +46,8 @@ FOLDERS: dict[str, list[str]] = {
     "layers/linear": ["layers/linear.h"],
     "layers/inference": ["layers/inference.h"],
     "layers/model": [
+        "layers/fully_shard.h",
+        "layers/lora.h",
         "layers/model_state.h",
         "layers/module_ref.h",
         "layers/parallelize.h",

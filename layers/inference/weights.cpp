@@ -66,12 +66,30 @@ void multiply_with_libraries(const Tensor& out, const Tensor& x, const LinearBas
   if (bias.defined()) out.add_(bias);
 }
 
+void add_adapters(const Tensor& out, const Tensor& x, const LinearBase& layer) {
+  const Tensor low_rank = x.mm(layer.lora_a.detach().to(x.dtype()).t());
+  const Tensor lora_b = layer.lora_b.detach().to(x.dtype());
+  int64_t column = 0;
+  for (const LoraBlock& block : layer.lora_blocks()) {
+    out.narrow(1, block.first_row, block.rows)
+        .addmm_(low_rank.narrow(1, column, block.rank),
+                lora_b.narrow(0, block.first_row, block.rows).narrow(1, 0, block.rank).t(), 1,
+                block.scale());
+    column += block.rank;
+  }
+}
+
+// The copies of a model decode different numbers of tokens, so a step cannot gather for itself.
+constexpr const char* kGatherFirst =
+    "the weight is split over `data`; keep an sw::GatheredWeights of the model while you decode";
+
 }  // namespace
 
 void embed(const Tensor& out, at::IntArrayRef ids, const EmbeddingImpl& table) {
   const detail::InferenceStep step("embed", {&out});
   step.require(out.sizes().equals({std::ssize(ids), table.options.embedding_dim()}), "`out` is ",
                out.sizes(), ", for ", ids.size(), " ids of width ", table.options.embedding_dim());
+  step.require(!table.sharded_weight().data_shard(), kGatherFirst);
   step.require(!table.options.max_norm(), "`max_norm` is not supported");
   const Group& group = table.group();
   const int64_t first = table.partition().offset(group.rank());
@@ -98,6 +116,7 @@ void embed(const Tensor& out, at::IntArrayRef ids, const EmbeddingImpl& table) {
 void linear(const Tensor& out, const Tensor& x, const LinearBase& layer) {
   const detail::InferenceStep step("linear", {&out, &x});
   const Tensor& weight = layer.weight;
+  step.require(!layer.sharded_weight().data_shard(), kGatherFirst);
   step.require(x.size(1) == weight.size(1) && out.size(1) == weight.size(0) && out.is_contiguous(),
                "this rank's weight of ", weight.sizes(), " does not turn ", x.sizes(), " into ",
                out.sizes(), ", or `out` is not contiguous");
@@ -108,6 +127,7 @@ void linear(const Tensor& out, const Tensor& x, const LinearBase& layer) {
   if (step.kernels() == nullptr || !multiply_with_kernels(out, x, layer, bias)) {
     multiply_with_libraries(out, x, layer, bias);
   }
+  if (layer.lora_a.defined()) add_adapters(out, x, layer);
   if (!sums) return;
   const detail::CallScope caller("inference::linear");
   all_reduce_(out, group);

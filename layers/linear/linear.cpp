@@ -25,17 +25,18 @@ using detail::concat;
 /// Draws a `[rows, columns]` tensor block by block, and copies this rank's part into `local`. On
 /// the CPU generator, uniform values drawn in blocks equal those of one whole draw.
 template <typename Draw>
-void draw_part(const Tensor& local, int64_t rows, int64_t columns, const Split& split, Draw draw) {
+void draw_part(const Tensor& local, int64_t rows, int64_t columns, const Placement& placement,
+               Draw draw) {
   const int64_t block_rows = detail::rows_in_a_block(columns);
-  const auto runs = detail::runs_of(split, split.group.rank());
+  const auto row_runs = detail::runs_along(placement, 0, rows);
+  const auto column_runs = detail::runs_along(placement, 1, columns);
   const Tensor buffer = at::empty({std::min(block_rows, rows), columns}, local.dtype());
   for (int64_t first = 0; first < rows; first += block_rows) {
     const Tensor block = buffer.narrow(0, 0, std::min(block_rows, rows - first));
     draw(block);
-    if (split.dim == 0) {
-      detail::copy_runs(block, 0, first, runs, local);
-    } else {
-      detail::copy_runs(block, 1, 0, runs, local.narrow(0, first, block.size(0)));
+    for (const detail::Run& run : column_runs) {
+      detail::copy_runs(block.narrow(1, run.whole, run.length), 0, first, row_runs,
+                        local.narrow(1, run.local, run.length));
     }
   }
 }
@@ -47,9 +48,14 @@ void LinearBase::build(torch::nn::Module& module) {
   // A clone throws in forward unless it is tied again.
   if (tied_to_) original_table_ = std::exchange(*tied_to_, {});
   weight = module.register_parameter(
-      "weight", spec_.sharded.empty_shard(spec_.out_features, spec_.in_features));
-  bias = module.register_parameter("bias", spec_.has_bias ? at::empty({weight.size(0)}) : Tensor(),
+      "weight", spec_.sharded.new_shard(spec_.out_features, spec_.in_features));
+  const int64_t rows = spec_.is_column() ? partition().size(group().rank()) : spec_.out_features;
+  bias = module.register_parameter("bias", spec_.has_bias ? at::empty({rows}) : Tensor(),
                                    /*requires_grad=*/spec_.has_bias);
+  if (lora_a.defined()) {  // in a clone, which gets their values next
+    lora_a = module.register_parameter("lora_a", at::zeros_like(lora_a.detach()));
+    lora_b = module.register_parameter("lora_b", at::zeros_like(lora_b.detach()));
+  }
   if (!spec_.sharded.skip_init(weight, bias)) reset_parameters();
 }
 
@@ -63,6 +69,9 @@ void LinearBase::assign(const LinearBase& other) {
   }
   bias = other.bias;
   weight_scale = other.weight_scale;
+  lora_a = other.lora_a;
+  lora_b = other.lora_b;
+  lora_blocks_ = other.lora_blocks_;
   Labelled::operator=(other);
   spec_ = other.spec_;
 }
@@ -71,10 +80,11 @@ void LinearBase::tie(const Embedding& embedding) {
   detail::refuse_if_quantized(weight_scale, spec_.label, "tied");
   detail::refuse_if_quantized(embedding->weight_scale, "The table", "tied");
   const auto describe_tensor = [](const Tensor& x, const Placement& placement) {
+    const bool is_whole = placement.back().group.size() == 1;
     return concat(at::IntArrayRef(detail::whole_shape(x.sizes(), placement)), " ",
-                  placement[0].group.size() == 1 ? "whole" : detail::describe(placement));
+                  is_whole ? "whole" : detail::describe(placement));
   };
-  const std::string ours = describe_tensor(weight, {spec_.sharded.split()});
+  const std::string ours = describe_tensor(weight, spec_.sharded.placement());
   const std::string theirs =
       describe_tensor(embedding->weight, embedding->placements().at("weight"));
   if (ours != theirs) {
@@ -94,6 +104,10 @@ void LinearBase::tie(const Embedding& embedding) {
 
 void LinearBase::reshape(detail::LinearSpec spec) {
   detail::refuse_if_quantized(weight_scale, spec_.label, "split");
+  if (lora_a.defined()) {
+    throw ConfigError(spec_.label +
+                      " has adapters, so it cannot be split; call add_lora after that");
+  }
   if (group().size() > 1 || spec.in_features != spec_.in_features ||
       spec.out_features != spec_.out_features) {
     throw ConfigError(concat(spec_.label, " cannot become ", spec.label,
@@ -110,7 +124,7 @@ void LinearBase::reset_parameters() {
   detail::refuse_if_quantized(weight_scale, spec_.label, "initialized");
   const torch::NoGradGuard no_grad;
   // A block has the whole layer's fan-in, so the stock rule gives it the stock bounds.
-  draw_part(weight, spec_.out_features, spec_.in_features, spec_.sharded.split(),
+  draw_part(weight, spec_.out_features, spec_.in_features, spec_.sharded.placement(),
             [](const Tensor& block) { torch::nn::init::kaiming_uniform_(block, std::sqrt(5)); });
   if (!bias.defined()) return;
   const double bound = 1 / std::sqrt(spec_.in_features);
@@ -128,7 +142,9 @@ int64_t LinearBase::local_pieces() const {
 }
 
 std::map<std::string, Placement> LinearBase::placements() const {
-  return spec_.sharded.placements(bias, weight_scale);
+  auto all = spec_.sharded.placements(bias, weight_scale);
+  if (lora_a.defined()) all[spec_.is_column() ? "lora_b" : "lora_a"] = {spec_.sharded.split()};
+  return all;
 }
 
 // A parent's `clone()` ties new children in `reset()`, and then assigns to them. But a container
@@ -170,7 +186,7 @@ Tensor LinearBase::compute(const Tensor& input) {
   const bool has_whole_io = spec_.has_whole_io && group().size() > 1;
   const Tensor x =
       has_whole_io && !spec_.is_column() ? split_to(input, -1, group(), partition()) : input;
-  Tensor y = weight_scale.defined() ? multiply_codes(x) : multiply(x, bias);
+  Tensor y = multiply(x);
   if (!has_whole_io || !spec_.is_column()) return y;
   return detail::unfuse(gather_from(y, -1, group(), partition()), -1, spec_.sharded.split());
 }
@@ -180,39 +196,65 @@ Tensor LinearBase::cross_entropy(const Tensor& input, const Tensor& target,
   const detail::LayerScope scope(label(), group(), input);
   const detail::CallScope caller("cross_entropy");
   check_input(input);
+  const auto check_target = [&](const Tensor& rows) {
+    try {
+      detail::require(spec_.is_column() && spec_.sharded.split().segments.size() <= 1,
+                      "the logits must come from a column layer without segments");
+      detail::check_target(rows.sizes().slice(0, rows.dim() - 1), target, spec_.out_features,
+                           options);
+    } catch (const detail::InvalidArgument& invalid) {
+      group().communicator().fail_call("check", invalid.what());
+    }
+  };
+  if (lora_a.defined()) {
+    const Tensor logits = multiply(input);
+    check_target(logits);
+    return detail::cross_entropy_of(logits, target, partition(), group(), options);
+  }
   const bool widens = detail::sums_gradient_in_float32(input, weight, group());
   const Tensor cast = weight_scale.defined() ? input.to(at::toOpMathType(input.scalar_type()))
                                              : detail::autocast(input);
   const Tensor own = widens ? cast.to(at::kFloat) : cast;
   const Tensor whole = spec_.sequence_dim ? all_gather_with_grad(own, *spec_.sequence_dim, group())
                                           : copy_to(own, group());
-  try {
-    detail::require(spec_.is_column() && spec_.sharded.split().segments.size() <= 1,
-                    "the logits must come from a column layer without segments");
-    detail::check_target(whole.sizes().slice(0, whole.dim() - 1), target, spec_.out_features,
-                         options);
-  } catch (const detail::InvalidArgument& invalid) {
-    group().communicator().fail_call("check", invalid.what());
-  }
-  return detail::linear_loss(whole, cast.scalar_type(), weight, weight_scale, bias, target,
-                             partition(), group(), options);
+  check_target(whole);
+  return detail::linear_loss(whole, cast.scalar_type(), operands(), target, partition(), group(),
+                             options);
 }
 
-Tensor LinearBase::multiply(const Tensor& input, const Tensor& offsets) const {
-  if (group().size() == 1) return detail::local_linear(input, weight, offsets);
-  const auto product = spec_.is_column() ? detail::column_linear : detail::row_linear;
-  return product(input, weight, offsets, group(), spec_.sequence_dim);
+detail::LinearOperands LinearBase::operands() const {
+  detail::LinearOperands all{weight, bias, weight_scale, spec_.sharded.data_shard()};
+  if (!lora_a.defined()) return all;
+  // Every rank has the whole of one factor, and gets only a part of its gradient.
+  all.lora_a = spec_.is_column() ? copy_to(lora_a, group()) : lora_a;
+  all.lora_b = spec_.is_column() ? lora_b : copy_to(lora_b, group());
+  all.lora_blocks = lora_blocks_;
+  return all;
 }
 
-// In float32 at least, since the sums of unscaled codes would overflow float16.
-Tensor LinearBase::multiply_codes(const Tensor& input) const {
+Tensor LinearBase::multiply(const Tensor& input) const {
+  const auto product = [&](const Tensor& x, const detail::LinearOperands& by) {
+    if (group().size() == 1) return detail::local_linear(x, by);
+    return (spec_.is_column() ? detail::column_linear : detail::row_linear)(x, by, group(),
+                                                                            spec_.sequence_dim);
+  };
+  detail::LinearOperands by = operands();
+  if (!weight_scale.defined()) return product(input, by);
+  // In float32 at least, since the sums of unscaled codes would overflow float16.
   const at::ScalarType dtype = detail::autocast_dtype(input);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const Tensor y = multiply(input.to(at::toOpMathType(dtype)), {}) * weight_scale;
-  if (!bias.defined()) return y.to(dtype);
-  const Tensor offsets = bias.to(y.scalar_type());
-  const bool sees_some_tokens = !spec_.is_column() && spec_.sequence_dim;
-  return (y + (sees_some_tokens ? copy_to(offsets, group()) : offsets)).to(dtype);
+  if (bias.defined()) by.bias = bias.to(at::toOpMathType(dtype));
+  return product(input.to(at::toOpMathType(dtype)), by).to(dtype);
+}
+
+void LinearBase::cast(at::ScalarType dtype, bool non_blocking) {
+  const auto cast_to = [&](const Tensor& x, at::ScalarType to) {
+    if (x.defined()) x.set_data(x.to(to, non_blocking));
+  };
+  if (!weight_scale.defined()) cast_to(weight, dtype);
+  cast_to(bias, dtype);
+  cast_to(lora_a, at::toOpMathType(dtype));
+  cast_to(lora_b, at::toOpMathType(dtype));
 }
 
 void LinearBase::note_part(torch::serialize::OutputArchive& archive) const {
@@ -225,10 +267,15 @@ void LinearBase::check_part(torch::serialize::InputArchive& archive,
 }
 
 void LinearBase::print(std::ostream& stream) const {
+  std::string ending = weight_scale.defined() ? ", int8" : "";
+  for (const LoraBlock& block : lora_blocks_) {
+    ending += concat(", lora", block.segment ? concat(" of segment ", *block.segment) : "",
+                     "(rank=", block.rank, ", alpha=", block.alpha, ")");
+  }
   if (group().name() == Group().name()) {
     stream << std::boolalpha << "shardwise::Linear(in_features=" << spec_.in_features
-           << ", out_features=" << spec_.out_features << ", bias=" << spec_.has_bias
-           << (weight_scale.defined() ? ", int8)" : ")");
+           << ", out_features=" << spec_.out_features << ", bias=" << spec_.has_bias << ending
+           << ")";
     return;
   }
   stream << std::boolalpha << "shardwise::" << (spec_.is_column() ? "Column" : "Row")
@@ -242,7 +289,7 @@ void LinearBase::print(std::ostream& stream) const {
   if (spec_.has_whole_io)
     stream << (spec_.is_column() ? ", gather_output=true" : ", input_is_parallel=false");
   if (spec_.sequence_dim) stream << ", sequence_dim=" << *spec_.sequence_dim;
-  stream << (weight_scale.defined() ? ", int8)" : ")");
+  stream << ending << ")";
 }
 
 }  // namespace shardwise

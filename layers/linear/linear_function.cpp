@@ -2,12 +2,11 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "layers/gradient_dtype.h"
 #include "layers/linear/autocast.h"
-#include "layers/linear/matmul.h"
+#include "layers/linear/input_collectives.h"
+#include "layers/linear/lora_blocks.h"
 #include "layers/needs_grad.h"
-#include "parallel/groups/communicator.h"
-#include "shardwise/parallel/collectives.h"
-#include "shardwise/parallel/primitives.h"
 
 namespace shardwise::detail {
 namespace {
@@ -15,151 +14,207 @@ namespace {
 using at::Tensor;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
+using OptionalTensor = std::optional<Tensor>;
 
-/// The result of a collective that may still be running. Calling it waits for the result.
-using Future = std::function<Tensor()>;
+/// The function's arguments, and its saved tensors.
+enum Argument { kInput, kWeight, kBias, kLoraA, kLoraB, kCall, kArguments };
+enum Saved { kSavedInput, kSavedWeight, kWholeWeight, kWholeScales, kSavedLoraA, kSavedLoraB };
 
-Future ready(Tensor result) {
-  return [result = std::move(result)] { return result; };
-}
-Future when_done(Pending<> pending) {
-  return [pending = std::move(pending)] { return pending.wait(); };
-}
-
-/// A column layer's collectives on its input and on the input's gradient.
-struct InputCollectives : torch::CustomClassHolder {
-  InputCollectives(int64_t dim, const Group& group, OptionalPartition sequence)
-      : dim(dim), group(group), sequence(std::move(sequence)) {}
-
-  /// Async calls are not differentiable, so a backward pass that builds a graph does not use them.
-  bool overlaps() const { return group.communicator().overlaps() && !c10::GradMode::is_enabled(); }
-
-  /// The whole input, from what this rank was given.
-  Future gather(const Tensor& x) const {
-    if (!sequence) return ready(copy_to(x, group));
-    return overlaps() ? when_done(all_gather_async(x, dim, group, sequence))
-                      : ready(all_gather_with_grad(x, dim, group, sequence));
+/// All that one call of the function has besides its differentiable tensors.
+struct LinearCall : torch::CustomClassHolder {
+  bool communicates() const { return input || data_shard; }
+  /// How the gradient of an argument is summed.
+  Sums sums_for(Argument argument) const {
+    return gradient_dtypes.at(argument) == at::kFloat && at::isReducedFloatingType(dtype)
+               ? Sums::Float32
+               : Sums::Rounded;
+  }
+  /// Autograd numbers only the arguments that are there.
+  bool needs_gradient(const AutogradContext& context, Argument argument) const {
+    const auto is_there = [](const auto& dtype) { return dtype.has_value(); };
+    const auto* first = gradient_dtypes.data();
+    return is_there(first[argument]) &&
+           context.needs_input_grad(std::count_if(first, first + argument, is_there));
   }
 
-  /// The gradient of what this rank was given, from its partial gradient of the whole input.
-  Future reduce(const Tensor& partial) const {
-    if (!sequence) {
-      return overlaps() ? when_done(all_reduce_async_(partial, group))
-                        : ready(reduce_from(partial, group));
-    }
-    return overlaps() ? when_done(reduce_scatter_async(partial, dim, group, sequence))
-                      : ready(reduce_scatter_with_grad(partial, dim, group, sequence));
-  }
-
-  int64_t dim;
-  Group group;
-  OptionalPartition sequence;  // each rank's length along `dim`; none if the input is whole
-  std::string caller = CallScope::current();
+  std::optional<InputCollectives> input;  // if the function gathers or reduces the input itself
+  Sums sums = Sums::Rounded;              // of the output
+  at::ScalarType dtype = at::kFloat;      // of the input
+  std::array<std::optional<at::ScalarType>, kCall> gradient_dtypes;
+  Tensor scales;
+  std::shared_ptr<DataShard> data_shard;
+  std::vector<LoraBlock> lora_blocks;
+  std::string caller;
 };
 
 /// The output of a column layer that runs its own collectives.
-Tensor gather_and_multiply(const Tensor& x, const Tensor& weight, const Tensor& bias,
+Tensor gather_and_multiply(const Tensor& x, const ReadyOperands& operands,
                            const InputCollectives& input) {
+  const auto multiply = [&](const Tensor& rows) { return operands.multiply(rows, Sums::Rounded); };
   const Future gathered = input.gather(x);
   // `variable_data` drops the record that the product is a view, so callers may change it in place.
-  if (!input.sequence || !input.overlaps())
-    return forward_matmul(gathered(), weight, bias).variable_data();
+  if (!input.sequence || !input.overlaps()) return multiply(gathered()).variable_data();
 
   // This rank's own tokens are multiplied while the others' arrive.
-  const Tensor own = forward_matmul(x, weight, bias);
+  const Tensor own = multiply(x);
   const int64_t start = input.sequence->offset(input.group.rank());
   const Tensor whole = gathered();
   const Tensor before = whole.slice(input.dim, 0, start);
   const Tensor after = whole.slice(input.dim, start + x.size(input.dim));
-  return at::cat({forward_matmul(before, weight, bias), own, forward_matmul(after, weight, bias)},
-                 input.dim);
+  return at::cat({multiply(before), own, multiply(after)}, input.dim);
+}
+
+/// The weight as the input's gradient takes it.
+Tensor whole_weight(const LinearCall& call, const variable_list& saved) {
+  const Tensor& weight = saved[kSavedWeight];
+  if (!call.data_shard) return weight;
+  if (saved[kWholeWeight].defined() && !needs_grad(weight)) return saved[kWholeWeight];
+  const Tensor whole = call.data_shard->gather_for_backward(weight);
+  return whole.is_floating_point() ? whole.to(call.dtype) : whole;  // as autocast did
 }
 
 struct LinearFunction : torch::autograd::Function<LinearFunction> {
-  /// `input` is null if the function does not communicate. With `Sums::Float32` it is null, and
-  /// there is no bias.
+  /// With `Sums::Float32` there is no bias, and the call has no `input`.
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
-                        const std::optional<Tensor>& given_bias,
-                        const c10::intrusive_ptr<InputCollectives>& input, Sums sums) {
-    const Tensor bias = given_bias.value_or(Tensor());
+                        const OptionalTensor& bias, const OptionalTensor& lora_a,
+                        const OptionalTensor& lora_b, const c10::intrusive_ptr<LinearCall>& call) {
+    const LinearOperands given{
+        weight,           bias.value_or(Tensor()),   call->scales,
+        call->data_shard, lora_a.value_or(Tensor()), lora_b.value_or(Tensor()),
+        call->lora_blocks};
+    const ReadyOperands operands(given, call->dtype);
     // Each operand is needed only for the other's gradient, so a frozen layer keeps no input.
-    context->save_for_backward(
-        {weight.requires_grad() ? x : Tensor(), x.requires_grad() ? weight : Tensor()});
-    context->saved_data["has_bias"] = bias.defined();
-    context->saved_data["dtype"] = x.scalar_type();
+    const auto keep_if = [](bool is_needed, const Tensor& kept) {
+      return is_needed ? kept : Tensor();
+    };
+    const bool learns =
+        weight.requires_grad() || (lora_a && (lora_a->requires_grad() || lora_b->requires_grad()));
+    const bool keeps_whole = call->data_shard && call->data_shard->keeps_whole();
+    context->save_for_backward({keep_if(learns, x), keep_if(x.requires_grad(), weight),
+                                keep_if(x.requires_grad() && keeps_whole, operands.weight),
+                                operands.scales, given.lora_a, given.lora_b});
+    context->saved_data["call"] = c10::IValue::make_capsule(call);
     // An undefined gradient stays undefined, as in the stock layer. But if backward communicates,
     // it becomes zeros, because the other ranks wait for this one.
-    context->set_materialize_grads(input != nullptr);
-    if (input) context->saved_data["input"] = c10::IValue::make_capsule(input);
-    if (input) return gather_and_multiply(x, weight, bias, *input);
+    context->set_materialize_grads(call->communicates());
+    if (call->input) return gather_and_multiply(x, operands, *call->input);
     // No view is recorded below autograd, so callers may change the output in place.
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return sums == Sums::Float32 ? float32_forward_matmul(x, weight)
-                                 : forward_matmul(x, weight, bias);
+    return operands.multiply(x, call->sums);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    variable_list results(5);
+    variable_list results(kArguments);
     if (!gradients[0].defined()) return results;
-    c10::intrusive_ptr<InputCollectives> input;
+    const auto held = context->saved_data["call"].toCapsule();
+    const auto& call = static_cast<const LinearCall&>(*held);
+    const auto& input = call.input;
     std::optional<CallScope> layer_scope;
     std::optional<CallScope> backward_scope;
-    if (const auto found = context->saved_data.find("input"); found != context->saved_data.end()) {
-      input = c10::static_intrusive_pointer_cast<InputCollectives>(found->second.toCapsule());
-      layer_scope.emplace(input->caller);
+    if (call.communicates()) {
+      layer_scope.emplace(call.caller);
       backward_scope.emplace("backward");
     }
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const variable_list saved = context->get_saved_variables();
-    const Tensor& x = saved[0];
-    const Tensor& weight = saved[1];
+    const auto needs = [&](Argument argument) { return call.needs_gradient(*context, argument); };
     // A float32 output is rounded later, so its gradient loses nothing here.
-    const Tensor output_grad =
-        as_rows(gradients[0].to(context->saved_data["dtype"].toScalarType()));
-    const bool needs_weight_grad = context->needs_input_grad(1);
+    const Tensor output_grad = as_rows(gradients[0].to(call.dtype));
+    const Tensor weight = needs(kInput) ? whole_weight(call, saved) : Tensor();
 
     // The input's all-gather overlaps the matmul for the input gradient, and that gradient's
-    // reduction overlaps the matmul for the weight gradient.
-    const Future gathered = input && needs_weight_grad ? input->gather(x) : nullptr;
+    // reduction overlaps the matmul for the weight gradient. Without those, the weight gradient's
+    // reduce-scatter overlaps the matmul for the input gradient.
+    const bool needs_rows = needs(kWeight) || needs(kLoraA) || needs(kLoraB);
+    const Future gathered = input && needs_rows ? input->gather(saved[kSavedInput]) : nullptr;
+    Tensor rows;
+    Future weight_grad;
+    const auto start_weight_grad = [&] {
+      rows = as_rows(gathered ? gathered() : saved[kSavedInput]);
+      if (!needs(kWeight)) return;
+      results[kWeight] = weight_grad_matmul(output_grad, rows, call.sums_for(kWeight));
+      if (call.data_shard)
+        weight_grad = call.data_shard->reduce_scatter(std::exchange(results[kWeight], {}));
+    };
+    const bool weight_is_first = call.data_shard && !input;
+    if (needs_rows && weight_is_first) start_weight_grad();
+
+    Tensor lora_a;
+    Tensor low_rank_grad;
+    if (!call.lora_blocks.empty()) {
+      lora_a = saved[kSavedLoraA].to(call.dtype);
+      const Tensor lora_b = block_diagonal(saved[kSavedLoraB], call.lora_blocks).to(call.dtype);
+      low_rank_grad = input_grad_matmul(output_grad, lora_b, Sums::Rounded);
+    }
     Future reduced;
-    if (context->needs_input_grad(0)) {
+    if (needs(kInput)) {
+      const Tensor& scales = saved[kWholeScales];
       const Sums sums = input ? partial_sums(output_grad, weight, input->group) : Sums::Rounded;
-      results[0] = from_rows(input_grad_matmul(output_grad, weight, sums), gradients[0]);
-      if (input) reduced = input->reduce(results[0]);
+      Tensor sum =
+          input_grad_matmul(scales.defined() ? output_grad * scales : output_grad, weight, sums);
+      if (lora_a.defined()) sum = add_matmul(sum, low_rank_grad, lora_a);
+      results[kInput] = from_rows(sum, gradients[0]);
+      if (input) reduced = input->reduce(results[kInput]);
     }
-    if (needs_weight_grad) {
-      results[1] = weight_grad_matmul(output_grad, as_rows(gathered ? gathered() : x));
+    if (needs_rows && !weight_is_first) start_weight_grad();
+    if (needs(kLoraA)) {
+      results[kLoraA] = weight_grad_matmul(low_rank_grad, rows, call.sums_for(kLoraA));
     }
-    if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) {
-      results[2] = output_grad.sum(0);
+    if (needs(kLoraB)) {
+      const Tensor low_rank = forward_matmul(rows, lora_a, {});
+      results[kLoraB] = diagonal_blocks(
+          weight_grad_matmul(output_grad, low_rank, call.sums_for(kLoraB)), call.lora_blocks);
     }
-    if (reduced) results[0] = reduced();
+    if (needs(kBias)) {
+      const bool widens = call.sums_for(kBias) == Sums::Float32;
+      results[kBias] = output_grad.sum(0, false, widens ? at::kFloat : call.dtype);
+    }
+    if (reduced) results[kInput] = reduced();
+    if (weight_grad) results[kWeight] = weight_grad();
     return results;
   }
 };
 
-Tensor run_linear_function(const Tensor& x, const Tensor& weight, const Tensor& bias,
-                           const c10::intrusive_ptr<InputCollectives>& input,
-                           Sums sums = Sums::Rounded) {
-  // The casts come first, so under autocast an all-gather moves half as many bytes.
-  return LinearFunction::apply(autocast(x), autocast(weight),
-                               bias.defined() ? std::optional(autocast(bias)) : std::nullopt, input,
-                               sums);
-}
-
-/// LibTorch has no forward-mode derivatives for custom functions in C++.
-bool has_tangents(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  return has_tangent(x) || has_tangent(weight) || has_tangent(bias);
-}
-
-Tensor linear_with(Sums sums, const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  if (!(needs_grad(x) || needs_grad(weight) || needs_grad(bias)) || has_tangents(x, weight, bias)) {
-    return sums == Sums::Float32 ? float32_forward_matmul(autocast(x), autocast(weight))
-                                 : forward_matmul(x, weight, bias);
+Tensor run_linear_function(const Tensor& x, const LinearOperands& operands,
+                           std::optional<InputCollectives> input, Sums sums = Sums::Rounded) {
+  // The casts come first, so under autocast the input's all-gather moves half as many bytes. A
+  // weight that is split over `data` is cast once it is whole.
+  const std::array<Tensor, kCall> tensors = {
+      autocast(x), operands.data_shard ? operands.weight : autocast(operands.weight),
+      operands.bias.defined() ? autocast(operands.bias) : Tensor(), operands.lora_a,
+      operands.lora_b};
+  const auto call = c10::make_intrusive<LinearCall>();
+  call->input = std::move(input);
+  call->sums = sums;
+  call->dtype = tensors[kInput].scalar_type();
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].defined()) call->gradient_dtypes[i] = gradient_dtype(tensors[i]);
   }
-  if (x.dim() <= 2 || x.is_contiguous()) return run_linear_function(x, weight, bias, nullptr, sums);
+  call->scales = operands.scales;
+  call->data_shard = operands.data_shard;
+  call->lora_blocks = operands.lora_blocks.vec();
+  if (call->communicates()) call->caller = CallScope::current();
+  const auto optional = [&](Argument argument) {
+    return tensors[argument].defined() ? OptionalTensor(tensors[argument]) : std::nullopt;
+  };
+  return LinearFunction::apply(tensors[kInput], tensors[kWeight], optional(kBias), optional(kLoraA),
+                               optional(kLoraB), call);
+}
+
+template <typename Test>
+bool any_argument(const Tensor& x, const LinearOperands& operands, Test test) {
+  return test(x) || test(operands.weight) || test(operands.bias) || test(operands.lora_a) ||
+         test(operands.lora_b);
+}
+
+Tensor linear_with(Sums sums, const Tensor& x, const LinearOperands& operands) {
+  // LibTorch has no forward-mode derivatives for custom functions in C++.
+  if (!any_argument(x, operands, needs_grad) || any_argument(x, operands, has_tangent)) {
+    return ReadyOperands(operands, autocast_dtype(x)).multiply(x, sums);
+  }
+  if (x.dim() <= 2 || x.is_contiguous()) return run_linear_function(x, operands, {}, sums);
   // A strided input becomes a matrix once, for forward and backward, since that may take a copy.
-  return from_rows(run_linear_function(as_rows(autocast(x)), weight, bias, nullptr, sums), x);
+  return from_rows(run_linear_function(as_rows(autocast(x)), operands, {}, sums), x);
 }
 
 }  // namespace
@@ -175,35 +230,38 @@ bool sums_gradient_in_float32(const Tensor& x, const Tensor& weight, const Group
   return needs_grad(x) && partial_sums(x, weight, group) == Sums::Float32;
 }
 
-Tensor local_linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  return linear_with(Sums::Rounded, x, weight, bias);
+Tensor local_linear(const Tensor& x, const LinearOperands& operands) {
+  return linear_with(Sums::Rounded, x, operands);
 }
 
-Tensor row_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Group& group,
+Tensor row_linear(const Tensor& x, const LinearOperands& operands, const Group& group,
                   std::optional<int64_t> sequence_dim) {
-  const Tensor partial = linear_with(partial_sums(x, weight, group), x, weight, /*bias=*/{});
+  LinearOperands without_bias = operands;
+  without_bias.bias.reset();
+  const Tensor partial = linear_with(partial_sums(x, operands.weight, group), x, without_bias);
   const Tensor sum = sequence_dim ? reduce_scatter_with_grad(partial, *sequence_dim, group)
                                   : reduce_from(partial, group);
-  if (bias.defined()) {
-    const Tensor offsets = autocast(bias).to(sum.scalar_type());
+  if (operands.bias.defined()) {
+    const Tensor offsets = autocast(operands.bias).to(sum.scalar_type());
     // On sequence shards each rank sees only its own tokens' share of the bias gradient.
     sum.add_(sequence_dim ? copy_to(offsets, group) : offsets);
   }
   return sum.to(autocast_dtype(x));
 }
 
-Tensor column_linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const Group& group,
+Tensor column_linear(const Tensor& x, const LinearOperands& operands, const Group& group,
                      std::optional<int64_t> sequence_dim) {
   const bool overlaps = group.communicator().overlaps() && c10::GradMode::is_enabled();
   // `copy_to` would all-reduce parts of the gradient that are already rounded.
-  const bool widens = sums_gradient_in_float32(x, weight, group);
-  if (!sequence_dim && (!(overlaps || widens) || has_tangents(x, weight, bias))) {
-    return local_linear(copy_to(x, group), weight, bias);
+  const bool widens = sums_gradient_in_float32(x, operands.weight, group);
+  if (!sequence_dim && (!(overlaps || widens) || any_argument(x, operands, has_tangent))) {
+    return local_linear(copy_to(x, group), operands);
   }
-  const auto input = c10::make_intrusive<InputCollectives>(
-      sequence_dim.value_or(0), group,
-      sequence_dim ? OptionalPartition(Partition::of(x, *sequence_dim, group)) : std::nullopt);
-  return run_linear_function(x, weight, bias, input);
+  return run_linear_function(
+      x, operands,
+      InputCollectives{
+          sequence_dim.value_or(0), group,
+          sequence_dim ? OptionalPartition(Partition::of(x, *sequence_dim, group)) : std::nullopt});
 }
 
 }  // namespace shardwise::detail

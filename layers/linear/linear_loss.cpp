@@ -27,15 +27,26 @@ constexpr int64_t kChunkLogits = 1 << 22;
 constexpr int64_t kMinChunkRows = 256;
 
 struct ChunkedCrossEntropy : torch::CustomClassHolder {
-  ChunkedCrossEntropy(at::ScalarType dtype, Tensor scales, Tensor target, Partition classes,
-                      const Group& group, LossOptions options, std::array<bool, 3> needed)
+  ChunkedCrossEntropy(at::ScalarType dtype, const LinearOperands& operands, Tensor target,
+                      Partition classes, const Group& group, LossOptions options,
+                      std::array<bool, 3> needed)
       : dtype(dtype),
-        scales(std::move(scales)),
+        data_shard(operands.data_shard),
+        scales(data_shard && operands.scales.defined() ? data_shard->gather(operands.scales)
+                                                       : operands.scales),
         target(std::move(target)),
         classes(std::move(classes)),
         group(group),
         options(std::move(options)),
         needed(needed) {}
+
+  /// The weight as the products take it.
+  Tensor whole(const Tensor& weight, bool is_backward) const {
+    if (!data_shard) return weight;
+    const Tensor rows = is_backward ? data_shard->gather_for_backward(weight)
+                                    : data_shard->gather_for_forward(weight);
+    return casts_weight ? rows.to(dtype) : rows;
+  }
 
   /// `[rows, classes]`. It is column-major, except for int8, which the kernels cannot transpose.
   Tensor logits_of(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
@@ -95,9 +106,10 @@ struct ChunkedCrossEntropy : torch::CustomClassHolder {
     for (Tensor& input : inputs) {
       if (input.defined()) input = input.view_as(input);
     }
-    const Tensor weight = scales.defined() ? inputs[1].to(dtype) * scales.unsqueeze(1) : inputs[1];
+    const Tensor rows = whole(inputs[1], /*is_backward=*/true);
+    const Tensor weight = scales.defined() ? rows.to(dtype) * scales.unsqueeze(1) : rows;
     const Tensor bias = inputs[2].defined() ? inputs[2].to(weight.scalar_type()) : inputs[2];
-    const Tensor logits = local_linear(inputs[0].to(dtype), weight, bias).to(upstream.dtype());
+    const Tensor logits = local_linear(inputs[0].to(dtype), {weight, bias}).to(upstream.dtype());
     variable_list wanted;
     for (size_t i = 0; i < needed.size(); ++i) {
       if (needed[i]) wanted.push_back(inputs[i]);
@@ -113,7 +125,9 @@ struct ChunkedCrossEntropy : torch::CustomClassHolder {
   }
 
   at::ScalarType dtype;  // in which the input is multiplied
-  Tensor scales;         // of an int8 weight; otherwise undefined
+  std::shared_ptr<DataShard> data_shard;
+  bool casts_weight = false;  // once it is whole, for autocast
+  Tensor scales;              // of an int8 weight; otherwise undefined
   Tensor target;
   Partition classes;
   Group group;
@@ -135,8 +149,9 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
                                       chunked->dtype != at::kHalf &&
                                       chunked->needed != std::array{false, false, false};
     const auto wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
-    const Tensor losses = chunked->run(
-        x, weight, bias, gradients_in_forward ? at::ones({x.size(0)}, wide) : Tensor());
+    const Tensor losses =
+        chunked->run(x, chunked->whole(weight, /*is_backward=*/false), bias,
+                     gradients_in_forward ? at::ones({x.size(0)}, wide) : Tensor());
     return reduction_is_none(chunked->options) ? losses : losses.sum();
   }
 
@@ -152,7 +167,7 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
     if (c10::GradMode::is_enabled()) {
       results = chunked->differentiate(saved, each_row);
     } else if (results.empty()) {
-      chunked->run(saved[0], saved[1], saved[2], each_row);
+      chunked->run(saved[0], chunked->whole(saved[1], /*is_backward=*/true), saved[2], each_row);
       results = std::exchange(chunked->gradients, {});
     } else {
       // A mean over no targets has an infinite upstream gradient, and gradients of zero.
@@ -162,6 +177,9 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
         if (gradient.defined()) gradient.mul_(scale);
       }
     }
+    if (chunked->data_shard && results[1].defined() && !c10::GradMode::is_enabled()) {
+      results[1] = chunked->data_shard->reduce_scatter(results[1])();
+    }
     results.emplace_back();
     return results;
   }
@@ -169,14 +187,27 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
 
 }  // namespace
 
-Tensor linear_loss(const Tensor& input, at::ScalarType dtype, const Tensor& weight,
-                   const Tensor& scales, const Tensor& bias, const Tensor& target,
-                   const Partition& classes, const Group& group, const LossOptions& options) {
+Tensor linear_loss(const Tensor& input, at::ScalarType dtype, const LinearOperands& operands,
+                   const Tensor& target, const Partition& classes, const Group& group,
+                   const LossOptions& options) {
+  const Tensor& weight = operands.weight;
+  const Tensor& bias = operands.bias;
+  Tensor rows = as_rows(input);
+  Tensor wanted = target.reshape({-1});
+  // A row without a target needs no logits. A GPU would have to stop for the count of the others.
+  if (rows.is_cpu() && !reduction_is_none(options)) {
+    const Tensor counted = wanted.ne(options.ignore_index()).nonzero().flatten();
+    if (counted.numel() < wanted.numel()) {
+      rows = rows.index_select(0, counted);
+      wanted = wanted.index_select(0, counted);
+    }
+  }
   const auto chunked = c10::make_intrusive<ChunkedCrossEntropy>(
-      dtype, scales, target.reshape({-1}), classes, group, options,
+      dtype, operands, wanted, classes, group, options,
       std::array{needs_grad(input), needs_grad(weight), needs_grad(bias)});
+  chunked->casts_weight = autocast_dtype(weight) != weight.scalar_type();
   const Tensor loss =
-      LinearLoss::apply(as_rows(input), autocast(weight),
+      LinearLoss::apply(rows, operands.data_shard ? weight : autocast(weight),
                         bias.defined() ? std::optional(autocast(bias)) : std::nullopt, chunked);
   if (reduction_is_none(options)) return loss.view(target.sizes());
   return reduction_is_mean(options) ? loss / total_weight(target, loss, options) : loss;

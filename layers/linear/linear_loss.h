@@ -1,5 +1,6 @@
 #pragma once
 
+#include "layers/linear/linear_operands.h"
 #include "parallel/losses/row_losses.h"
 
 namespace shardwise::detail {
@@ -8,9 +9,9 @@ namespace shardwise::detail {
 /// this rank's shard of `classes`, so `input` gets only a partial gradient, which the caller must
 /// sum over the group. The caller has checked the arguments.
 /// `input` is multiplied in `dtype`. It may be wider than that, so that its gradient is too.
-/// `scales` are those of an int8 weight, and otherwise undefined.
-at::Tensor linear_loss(const at::Tensor& input, at::ScalarType dtype, const at::Tensor& weight,
-                       const at::Tensor& scales, const at::Tensor& bias, const at::Tensor& target,
+/// The operands have no adapters.
+at::Tensor linear_loss(const at::Tensor& input, at::ScalarType dtype,
+                       const LinearOperands& operands, const at::Tensor& target,
                        const Partition& classes, const Group& group, const LossOptions& options);
 
 }  // namespace shardwise::detail

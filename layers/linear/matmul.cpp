@@ -17,10 +17,11 @@ Tensor for_aten(const Tensor& weight, const Tensor& x) {
   return weight.scalar_type() == at::kChar ? weight.to(x.scalar_type()) : weight;
 }
 
+bool is_tracked(const Tensor& x) { return needs_grad(x) || has_tangent(x); }
+
 /// ATen's float32 product of 16-bit operands. Only CUDA has one, and it has no derivative.
 Tensor aten_float32_product(const Tensor& a, const Tensor& b) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const auto is_tracked = [](const Tensor& x) { return needs_grad(x) || has_tangent(x); };
   const auto widened = [&] { return a.to(at::kFloat).mm(b.to(at::kFloat)); };
   if (!a.is_cuda() || is_tracked(a) || is_tracked(b)) return widened();
   try {
@@ -102,13 +103,21 @@ void input_grad_matmul_out(const Tensor& out, const Tensor& output_grad, const T
   product_out(out, output_grad, weight.conj(), {}, /*accumulate=*/false);
 }
 
-Tensor weight_grad_matmul(const Tensor& output_grad, const Tensor& x) {
-  return product(output_grad.t(), x.conj(), Sums::Rounded);
+Tensor weight_grad_matmul(const Tensor& output_grad, const Tensor& x, Sums sums) {
+  return product(output_grad.t(), x.conj(), sums);
 }
 
 void weight_grad_matmul_out(const Tensor& out, const Tensor& output_grad, const Tensor& x,
                             bool accumulate) {
   product_out(out, output_grad.t(), x.conj(), {}, accumulate);
+}
+
+Tensor add_matmul(const Tensor& sum, const Tensor& a, const Tensor& b) {
+  if (is_tracked(sum) || is_tracked(a) || is_tracked(b)) {
+    return sum + product(a, b, sum.dtype() == a.dtype() ? Sums::Rounded : Sums::Float32);
+  }
+  product_out(sum, a, b, {}, /*accumulate=*/true);
+  return sum;
 }
 
 }  // namespace shardwise::detail

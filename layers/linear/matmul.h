@@ -33,9 +33,14 @@ void input_grad_matmul_out(const at::Tensor& out, const at::Tensor& output_grad,
                            const at::Tensor& weight);
 
 /// The weight's gradient `[out, in]`, from the output's `[rows, out]` and the input `[rows, in]`.
-at::Tensor weight_grad_matmul(const at::Tensor& output_grad, const at::Tensor& x);
+at::Tensor weight_grad_matmul(const at::Tensor& output_grad, const at::Tensor& x,
+                              Sums sums = Sums::Rounded);
 /// Adds to `out` if `accumulate` is set.
 void weight_grad_matmul_out(const at::Tensor& out, const at::Tensor& output_grad,
                             const at::Tensor& x, bool accumulate);
+
+/// `sum + a b`, for a contiguous `sum` that may be float32 for 16-bit operands. It overwrites `sum`
+/// unless a derivative is being recorded.
+at::Tensor add_matmul(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b);
 
 }  // namespace shardwise::detail

@@ -15,6 +15,8 @@ struct ModelTensor {
   at::Tensor tensor;
   Placement placement;  // checked, with dims from the front and without groups of one
   bool is_parameter;
+  /// Set by `replicated_over_data`: its layer has already averaged its gradient over `data`.
+  bool is_fully_sharded = false;
 
   const std::string& name() const { return names.front(); }
 };

@@ -58,6 +58,10 @@ LayerPlan plan_layer(const std::string& path, Module& module, const PlanEntry& e
   }
   detail::refuse_if_quantized(table != nullptr ? table->weight_scale : linear->weight_scale, "it",
                               "split");
+  if ((table != nullptr ? table->sharded_weight() : linear->sharded_weight()).is_split_over_data())
+    throw ConfigError("it is split over `data`; call fully_shard after parallelize");
+  if (linear != nullptr && linear->lora_a.defined())
+    throw ConfigError("it has adapters; call add_lora after parallelize");
   if ((table != nullptr) != (entry.style == "vocab")) {
     throw ConfigError("an embedding takes the style vocab, and a linear layer column or row");
   }

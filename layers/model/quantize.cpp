@@ -23,6 +23,8 @@ std::string why_not_quantizable(const torch::nn::Module& module) {
   }
   const at::Tensor& weight = table != nullptr ? table->weight : linear->weight;
   if (weight.scalar_type() == at::kChar) return "it is already quantized";
+  const auto& sharded = table != nullptr ? table->sharded_weight() : linear->sharded_weight();
+  if (sharded.is_split_over_data() && !sharded.data_shard()) return "a GatheredWeights holds it";
   if (!weight.is_floating_point()) return concat("its weight is ", weight.scalar_type());
   if (table != nullptr && table->options.max_norm())
     return "its `max_norm` would change the weight";

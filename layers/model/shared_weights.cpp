@@ -8,6 +8,7 @@
 #include "layers/gradient_sum.h"
 #include "layers/model/model_tensors.h"
 #include "layers/model/module_walk.h"
+#include "layers/model/weight_layers.h"
 #include "parallel/groups/call_signature.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/parallel/collectives.h"
@@ -68,6 +69,11 @@ void share_weights(const nn::Module& module, const Group& group) {
                   [](const std::string&, const nn::Module& one) { warn_if_positions_mix(one); });
   for (const ModelTensor& entry : parameters) {
     sum_gradients_over(entry.tensor, group, "SharedWeights", entry.name());
+  }
+  // An int8 weight can have no hook, so its scales tell a later `add_lora` of the sum.
+  for (const WeightLayer& layer : weight_layers(module)) {
+    if (layer.scales.defined())
+      sum_gradients_over(layer.scales, group, "SharedWeights", layer.prefix + "weight_scale");
   }
 }
 

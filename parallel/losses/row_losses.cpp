@@ -1,5 +1,7 @@
 #include "parallel/losses/row_losses.h"
 
+#include <ATen/OpMathType.h>
+
 #include "parallel/collectives/arguments.h"
 #include "parallel/collectives/replicated_inputs.h"
 #include "shardwise/parallel/primitives.h"
@@ -119,6 +121,16 @@ void exponentials_to_gradient_(const Tensor& exponentials, const RowLosses& rows
 
 Tensor total_weight(const Tensor& target, const Tensor& like, const LossOptions& options) {
   return row_weights(target, like, options).sum();
+}
+
+at::Tensor cross_entropy_of(const at::Tensor& logits, const at::Tensor& target,
+                            const Partition& classes, const Group& group,
+                            const LossOptions& options) {
+  const at::Tensor wide = logits.to(at::toOpMathType(logits.scalar_type()));
+  at::Tensor losses = row_losses(wide, target, classes, group, options).losses;
+  if (reduction_is_none(options)) return losses;
+  return reduction_is_mean(options) ? losses.sum() / total_weight(target, wide, options)
+                                    : losses.sum();
 }
 
 }  // namespace shardwise::detail

@@ -37,6 +37,11 @@ void exponentials_to_gradient_(const at::Tensor& exponentials, const RowLosses& 
                                const at::Tensor& upstream, const Partition& classes, int rank,
                                const LossOptions& options);
 
+/// The loss as the options reduce it, of logits of any floating dtype.
+at::Tensor cross_entropy_of(const at::Tensor& logits, const at::Tensor& target,
+                            const Partition& classes, const Group& group,
+                            const LossOptions& options);
+
 /// What the mean divides the sum of the losses by, in the dtype of `like`.
 at::Tensor total_weight(const at::Tensor& target, const at::Tensor& like,
                         const LossOptions& options);

@@ -48,12 +48,7 @@ Tensor vocab_parallel_cross_entropy(const Tensor& logits, const Tensor& target, 
   const Partition classes = check_logits(logits, vocabulary, group, [&] {
     detail::check_target(logits.sizes().slice(0, logits.dim() - 1), target, vocabulary, options);
   });
-  const Tensor wide = logits.to(at::toOpMathType(logits.scalar_type()));
-  Tensor losses = detail::row_losses(wide, target, classes, group, options).losses;
-  if (detail::reduction_is_none(options)) return losses;
-  return detail::reduction_is_mean(options)
-             ? losses.sum() / detail::total_weight(target, wide, options)
-             : losses.sum();
+  return detail::cross_entropy_of(logits, target, classes, group, options);
 }
 
 std::tuple<Tensor, Tensor> vocab_parallel_topk(const Tensor& logits, int64_t k, int64_t vocabulary,

@@ -45,6 +45,8 @@ void QuantizingReader::load() const {
     part(scales_).copy_(scales_of(maxima_.defined() ? part(maxima_) : row_maxima(rows)));
     encode_rows(part(weight_.tensor), rows, part(scales_));
   });
+  // An empty shard's version must keep up with the others': see `DataShard`.
+  if (!weight_.tensor.is_inference()) weight_.tensor.unsafeGetTensorImpl()->bump_version();
 }
 
 }  // namespace shardwise::detail

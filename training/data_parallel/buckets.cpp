@@ -3,7 +3,10 @@
 #include <ATen/Functions.h>
 #include <c10/util/accumulate.h>
 
+#include <unordered_set>
+
 #include "layers/gradient_dtype.h"
+#include "layers/model/weight_layers.h"
 #include "parallel/collectives/sparse_sum.h"
 #include "parallel/groups/call_signature.h"
 #include "parallel/sharding/replicas.h"
@@ -58,8 +61,15 @@ void average_sparse(const at::Tensor& parameter, const Group& data) {
 Parameters replicated_over_data(ModuleRef model, const ProcessGroupManager& groups) {
   reject_id_dependent_options(model.get(), groups.data());
   Parameters parameters = model_parameters(model);
-  for (const ModelTensor& entry : parameters) {
-    if (groups.data().size() == 1 || Replicas(entry.placement, groups).spans(groups.data()))
+  std::unordered_set<const c10::TensorImpl*> fully_sharded;
+  for (const WeightLayer& layer : weight_layers(model.get())) {
+    if (layer.sharded->is_split_over_data())
+      fully_sharded.insert(layer.weight.unsafeGetTensorImpl());
+  }
+  for (ModelTensor& entry : parameters) {
+    entry.is_fully_sharded = fully_sharded.contains(entry.tensor.unsafeGetTensorImpl());
+    if (entry.is_fully_sharded || groups.data().size() == 1 ||
+        Replicas(entry.placement, groups).spans(groups.data()))
       continue;
     throw ConfigError(concat("`", entry.name(), "` is split over `data` (",
                              describe(entry.placement),

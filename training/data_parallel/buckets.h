@@ -19,10 +19,15 @@ enum class GradientKind : uint8_t {
   Late  // no bucket holds its final value
 };
 
-/// The model's parameters. Throws if one is split over `data`, since no mean applies to that.
+/// The model's parameters. Throws if one is split over `data`, since no mean applies to that,
+/// unless `fully_shard` has split it.
 Parameters replicated_over_data(ModuleRef model, const ProcessGroupManager& groups);
 
 GradientKind gradient_kind(const at::Tensor& parameter);
+/// The kind of the gradient that is still to be averaged.
+inline GradientKind kind_to_average(const ModelTensor& parameter) {
+  return parameter.is_fully_sharded ? GradientKind::None : gradient_kind(parameter.tensor);
+}
 
 /// Dense gradients that are flattened and all-reduced together.
 class Bucket {

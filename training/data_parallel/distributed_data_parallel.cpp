@@ -16,13 +16,13 @@
 
 #include "shardwise/training/distributed_data_parallel.h"
 
-#include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <mutex>
 
 #include "layers/gradient_dtype.h"
 #include "layers/gradient_sum.h"
+#include "layers/model/data_parallel_hook.h"
 #include "layers/model/model_copies.h"
 #include "parallel/collectives/duplicate_group.h"
 #include "parallel/collectives/reduce.h"
@@ -38,7 +38,7 @@ using detail::GradientKind;
 struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> {
   /// Runs after a gradient has been added to its parameter. It stays with the tensor, so it
   /// survives `to()` and freezing.
-  struct Hook : torch::autograd::PostAccumulateGradHook {
+  struct Hook : detail::DataParallelHook {
     Hook(Reducer& reducer, size_t index) : reducer(reducer), index(index) {}
     void operator()(const at::Tensor&) override { reducer.on_gradient(index); }
     Reducer& reducer;
@@ -105,7 +105,8 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
         });
     for (size_t i = 0; i < parameters.size(); ++i) {
       const at::Tensor& tensor = parameters[i].tensor;
-      wanted.push_back(overlaps && is_ordered && tensor.requires_grad() && !sparse[i]);
+      wanted.push_back(overlaps && is_ordered && tensor.requires_grad() && !sparse[i] &&
+                       !parameters[i].is_fully_sharded);
       now.emplace_back(wanted.back(), detail::gradient_dtype(tensor), tensor.device(),
                        tensor.numel());
     }
@@ -183,7 +184,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
     const std::string change = watch.find_change(pass.ready);
     detail::StepState mine{{}, std::exchange(rounds, 0), !change.empty()};
     for (size_t i = 0; i < parameters.size(); ++i) {
-      const GradientKind kind = detail::gradient_kind(parameters[i].tensor);
+      const GradientKind kind = detail::kind_to_average(parameters[i]);
       const bool is_late = pass.late[i] || (kind == GradientKind::Dense && !pass.sent[i]);
       mine.kinds.push_back(is_late ? GradientKind::Late : kind);
     }

@@ -22,7 +22,7 @@ void detail::average_over_data(ModuleRef model, const ProcessGroupManager& group
   local.reserve(parameters.size());
   for (const auto& entry : parameters) {
     detail::average_sum_over_data(entry.tensor);
-    local.push_back(detail::gradient_kind(entry.tensor));
+    local.push_back(detail::kind_to_average(entry));
   }
   detail::average_gradients(
       parameters, detail::agree_on_step({local}, groups.data()).greatest.kinds, groups.data());

@@ -55,6 +55,9 @@ class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
 
   /// Splits a whole table in place, before its first use. `parallelize` calls it.
   void split(const Group& group, std::optional<int64_t> sequence_dim = std::nullopt);
+  /// `weight` with the rows that `fully_shard` has given to other data ranks. All of those call it,
+  /// and it is differentiable. Without that split, it is `weight` itself.
+  at::Tensor gathered_weight() const { return sharded_.gathered(weight); }
   /// False for a table that was built under `SkipInit` and has no values yet.
   bool is_filled() const;
   /// The group that splits the rows.
@@ -67,6 +70,8 @@ class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
   }
   /// For the library's own use.
   const detail::ShardedWeight& sharded_weight() const { return sharded_; }
+  /// The same.
+  detail::ShardedWeight& sharded_weight() { return sharded_; }
 
   /// What the layer was made with; the sizes are the whole table's.
   torch::nn::EmbeddingOptions options;
@@ -81,6 +86,8 @@ class EmbeddingImpl : public torch::nn::Cloneable<EmbeddingImpl>,
 
   void check_ids(const at::Tensor& ids);
   at::Tensor look_up(const at::Tensor& local_ids);
+  at::Tensor look_up_own(const at::Tensor& local_ids, int copies);
+  int64_t first_row() const;
   std::optional<int64_t> local_padding_row() const;
 
   detail::ShardedWeight sharded_;

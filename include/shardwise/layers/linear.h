@@ -65,7 +65,27 @@ struct RowParallelLinearOptions {
   TORCH_ARG(std::optional<int64_t>, sequence_dim) = std::nullopt;
 };
 
+/// One of a layer's LoRA adapters. It adds `scale() * B A x` to the output.
+struct LoraBlock {
+  /// The segment of a fused layer that it serves. Unset, it serves the whole layer.
+  std::optional<int64_t> segment;
+  /// A is this many rows of `lora_a`, after those of the earlier blocks. B is this many columns of
+  /// `lora_b`, from the first.
+  int64_t rank;
+  /// The scale times the rank.
+  double alpha;
+  /// Where B starts in this rank's rows of `lora_b`.
+  int64_t first_row = 0;
+  /// How many of those rows it has.
+  int64_t rows = 0;
+
+  /// The factor of its output.
+  double scale() const { return alpha / static_cast<double>(rank); }
+};
+
 namespace detail {
+
+struct LinearOperands;
 
 /// How a linear layer is split. A dense one is a column layer in a group of one.
 struct LinearSpec {
@@ -96,6 +116,11 @@ class LinearBase : public Sharded, public detail::Labelled {
   /// After `quantize`, the float32 scale of each row of `weight`, which is then int8. Otherwise
   /// undefined.
   at::Tensor weight_scale;
+  /// After `add_lora`, the adapters' A as `[sum of their ranks, in]`, which a row layer splits.
+  /// Otherwise undefined.
+  at::Tensor lora_a;
+  /// Their B as `[out, the greatest rank]`, which a column layer splits.
+  at::Tensor lora_b;
 
   /// Draws the values that `torch::nn::Linear` would, and keeps this rank's shards.
   void reset_parameters();
@@ -108,6 +133,11 @@ class LinearBase : public Sharded, public detail::Labelled {
   ///     auto loss = head->cross_entropy(hidden, targets);
   at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& target,
                            const torch::nn::functional::CrossEntropyFuncOptions& options = {});
+  /// `weight` with the rows that `fully_shard` has given to other data ranks. All of those call it,
+  /// and it is differentiable. Without that split, it is `weight` itself.
+  at::Tensor gathered_weight() const { return spec_.sharded.gathered(weight); }
+  /// The adapters in `lora_a` and `lora_b`, in the order of their segments.
+  const std::vector<LoraBlock>& lora_blocks() const { return lora_blocks_; }
   /// False for a layer that was built under `SkipInit` and has no values yet.
   bool is_filled() const;
   /// The group that splits the layer.
@@ -117,10 +147,16 @@ class LinearBase : public Sharded, public detail::Labelled {
   /// How many of the pieces this rank holds; it may be none. With `segment_pieces`, it counts those
   /// of the first segment.
   int64_t local_pieces() const;
-  /// The splits of `weight`, `bias` and `weight_scale`.
+  /// The splits of the tensors above.
   std::map<std::string, Placement> placements() const override;
   /// For the library's own use.
   const detail::ShardedWeight& sharded_weight() const { return spec_.sharded; }
+  /// The same.
+  detail::ShardedWeight& sharded_weight() { return spec_.sharded; }
+  /// For the library's own use. Programs call `sw::add_lora`, which checks the blocks.
+  void add_lora(std::vector<LoraBlock> blocks, const std::string& path);
+  /// For the library's own use. Programs call `sw::merge_lora`.
+  void merge_lora();
 
  protected:
   explicit LinearBase(detail::LinearSpec spec) : spec_(std::move(spec)) {
@@ -133,18 +169,24 @@ class LinearBase : public Sharded, public detail::Labelled {
   void tie(const Embedding& embedding);
   /// Shards a dense layer in place, as `spec` says.
   void reshape(detail::LinearSpec spec);
+  /// Whether the stock `to(dtype)` would cast a tensor that must keep its precision.
+  bool casts_in_part() const { return weight_scale.defined() || lora_a.defined(); }
+  void cast(at::ScalarType dtype, bool non_blocking);
   at::Tensor compute(const at::Tensor& input);
   void print(std::ostream& stream) const;
   void note_part(torch::serialize::OutputArchive& archive) const;
   void check_part(torch::serialize::InputArchive& archive, const torch::nn::Module& module) const;
 
  private:
-  at::Tensor multiply(const at::Tensor& input, const at::Tensor& offsets) const;
-  at::Tensor multiply_codes(const at::Tensor& input) const;
+  /// Makes the module's parameters agree with `lora_a` and `lora_b`.
+  virtual void register_lora() = 0;
+  detail::LinearOperands operands() const;
+  at::Tensor multiply(const at::Tensor& input) const;
   void check_input(const at::Tensor& input);
   bool tie_came_apart() const;
 
   detail::LinearSpec spec_;
+  std::vector<LoraBlock> lora_blocks_;
   std::optional<std::weak_ptr<EmbeddingImpl>> tied_to_;
   // In a clone: the table that the original was tied to.
   std::weak_ptr<EmbeddingImpl> original_table_;
@@ -172,14 +214,15 @@ class LinearModule : public torch::nn::Cloneable<Derived>, public LinearBase {
   /// Prints the whole layer's sizes, the group, the partition and how input and output are split.
   void pretty_print(std::ostream& stream) const override { print(stream); }
   using torch::nn::Module::to;
-  /// As the stock call, except that a quantized layer casts only its bias.
+  /// As the stock call, except that an int8 weight and its scales stay as they are, and adapters
+  /// stay at least float32.
   void to(torch::Dtype dtype, bool non_blocking = false) override {
-    if (!weight_scale.defined()) return torch::nn::Module::to(dtype, non_blocking);
-    if (bias.defined()) bias.set_data(bias.to(dtype, non_blocking));
+    if (!casts_in_part()) return torch::nn::Module::to(dtype, non_blocking);
+    cast(dtype, non_blocking);
   }
   /// The same, with a move to `device`.
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override {
-    if (!weight_scale.defined()) return torch::nn::Module::to(device, dtype, non_blocking);
+    if (!casts_in_part()) return torch::nn::Module::to(device, dtype, non_blocking);
     to(device, non_blocking);
     to(dtype, non_blocking);
   }
@@ -204,6 +247,13 @@ class LinearModule : public torch::nn::Cloneable<Derived>, public LinearBase {
   friend Derived;
   LinearModule(const LinearModule&) = default;
   explicit LinearModule(detail::LinearSpec spec) : LinearBase(std::move(spec)) { build(*this); }
+
+  void register_lora() override {
+    for (const auto& [name, tensor] : {std::pair{"lora_a", lora_a}, {"lora_b", lora_b}}) {
+      if (this->parameters_.contains(name)) this->parameters_.erase(name);
+      if (tensor.defined()) this->parameters_.insert(name, tensor);
+    }
+  }
 };
 
 /// A drop-in for `torch::nn::Linear`, dense until `parallelize` makes it a column or row layer.

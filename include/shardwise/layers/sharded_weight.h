@@ -3,11 +3,14 @@
 #include <torch/nn/module.h>
 #include <torch/serialize/archive.h>
 
+#include <memory>
 #include <string>
 
 #include "shardwise/layers/placement.h"
 
 namespace shardwise::detail {
+
+class DataShard;
 
 /// What a Linear or an Embedding knows about its weight besides the values: how it is split, and
 /// whether it still has to be filled. The tensors themselves stay public members of the layer, so
@@ -19,12 +22,32 @@ class ShardedWeight {
   const Split& split() const { return split_; }
   const Group& group() const { return split_.group; }
 
-  /// This rank's shard of a `[rows, columns]` weight, without values.
-  at::Tensor empty_shard(int64_t rows, int64_t columns) const;
+  /// Whether `fully_shard` has also split the rows over `data`.
+  bool is_split_over_data() const { return data_shard_ != nullptr; }
+  /// The calls for that split. Null if there is none, and while the rows are gathered.
+  std::shared_ptr<DataShard> data_shard() const {
+    return gathered_.expired() ? data_shard_ : nullptr;
+  }
+  /// `split`, and then the one over `data` if there is one.
+  Placement placement() const;
+
+  /// This rank's shard of a new `[rows, columns]` weight, without values.
+  at::Tensor new_shard(int64_t rows, int64_t columns);
   /// Adopts `split`, and replaces the whole `weight` and `bias` by this rank's shards, in
   /// place. Throws `ConfigError`, and changes nothing, if the weight is in `SharedWeights`
   /// over that group.
   void shard(Split split, const at::Tensor& weight, const at::Tensor& bias = {});
+
+  /// Adopts `shard`, and replaces `weight` and `scales` by this rank's rows of the first data
+  /// rank's, in place. With `is_cut`, a tied layer has already done that. All data ranks call it.
+  void shard_over_data(std::shared_ptr<DataShard> shard, const at::Tensor& weight,
+                       const at::Tensor& scales, bool is_cut);
+  /// Makes `weight` and `scales` whole over `data`, in place and frozen, while the result or a copy
+  /// of it lives. `tied` is the result for a layer with the same weight, or null.
+  std::shared_ptr<void> hold_gathered(const at::Tensor& weight, const at::Tensor& scales,
+                                      std::shared_ptr<void> tied);
+  /// `weight`, whole over `data`. It is differentiable.
+  at::Tensor gathered(const at::Tensor& weight) const;
 
   /// If a `SkipInit` is active, marks the tensors as unfilled and returns true.
   bool skip_init(const at::Tensor& weight, const at::Tensor& bias = {});
@@ -48,6 +71,8 @@ class ShardedWeight {
 
  private:
   Split split_;
+  std::shared_ptr<DataShard> data_shard_;
+  std::weak_ptr<void> gathered_;
   bool maybe_unfilled_ = false;
 };
 

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "layers/model/model_tensors.h"
+
+namespace shardwise::detail {
+
+/// The base of the hooks that a `DistributedDataParallel` gives its parameters.
+struct DataParallelHook : torch::autograd::PostAccumulateGradHook {};
+
+/// For a call that adds or reshapes parameters, which such an object would miss.
+inline void refuse_data_parallel(const std::vector<ModelTensor>& parameters,
+                                 const std::string& call) {
+  namespace autograd = torch::autograd::impl;
+  for (const ModelTensor& entry : parameters) {
+    if (autograd::get_autograd_meta(entry.tensor) == nullptr ||
+        dynamic_cast<DataParallelHook*>(autograd::post_acc_grad_hooks(entry.tensor).get()) ==
+            nullptr)
+      continue;
+    throw ConfigError(call + ": the model has a DistributedDataParallel, which would miss the " +
+                      "change; make that after " + call);
+  }
+}
+
+}  // namespace shardwise::detail
