@@ -4,6 +4,7 @@
 
 #include "embedding_scale.h"
 #include "rotary.h"
+#include "shardwise/layers/fully_shard.h"
 #include "shardwise/layers/parallelize.h"
 #include "shardwise/layers/quantize.h"
 #include "shardwise/parallel/losses.h"
@@ -99,6 +100,7 @@ CausalLMImpl::CausalLMImpl(const Config& config, const ProcessGroupManager& grou
   if (config.tied) head->tie_weight(tokens);
   const Plan plan = plan_for(config, LocalHeads(config, tensor), options.sequence_parallel);
   parallelize(*this, plan, groups);
+  fully_shard(*this, groups);
   if (options.int8) {
     std::vector<std::string> patterns;
     for (const PlanEntry& entry : plan) patterns.push_back(entry.pattern);
@@ -143,6 +145,15 @@ Tensor CausalLMImpl::features(const Tensor& given_ids, const Placement& batch) {
 }
 
 Tensor CausalLMImpl::loss(const Tensor& ids, const Tensor& targets) {
+  const auto [sum, count] = local_loss(ids, targets);
+  return mean(sum, count, data);
+}
+
+Tensor CausalLMImpl::loss(const Tensor& ids, const Tensor& targets, StepCount step) {
+  return mean(local_loss(ids, targets).first, step, data);
+}
+
+std::pair<Tensor, Tensor> CausalLMImpl::local_loss(const Tensor& ids, const Tensor& targets) {
   check_ids(ids, config);
   if (!targets.defined() || targets.sizes() != ids.sizes()) {
     throw Error(c10::str("CausalLM: give one target for each of the ", ids.sizes(), " ids"));
@@ -155,7 +166,7 @@ Tensor CausalLMImpl::loss(const Tensor& ids, const Tensor& targets) {
       config.logit_cap
           ? vocab_parallel_cross_entropy(capped(head(x)), wanted, config.vocabulary, tensor, summed)
           : head->cross_entropy(x, wanted, summed);
-  return mean(sum, wanted.ne(summed.ignore_index()).sum(), data);
+  return {sum, wanted.ne(summed.ignore_index()).sum()};
 }
 
 }  // namespace shardwise::models

@@ -77,13 +77,14 @@ Generation::Generation(const CausalLM& model, KvCache& cache,
     sequences_.push_back({std::move(prompt), mix(key, copies[key]++)});
     if (sampling_.max_new_tokens == 0) finish(sequences_.back(), FinishReason::Length);
   }
+  if (!is_done()) gathered_.emplace(model_);
 }
 
 void Generation::finish(Sequence& sequence, FinishReason reason) {
   if (sequence.reason != FinishReason::None) return;
   sequence.reason = reason;
   sequence.seen.clear();
-  --unfinished_;
+  if (--unfinished_ == 0) gathered_.reset();
 }
 
 void Generation::stop(int64_t prompt) { finish(sequences_.at(prompt), FinishReason::Stop); }

@@ -26,7 +26,7 @@ Activations new_activations(const BlockImpl& block, int64_t rows,
   all.keys = all.own_keys = all.qkv.narrow(1, queries, heads.projected);
   all.values = all.own_values = all.qkv.narrow(1, queries + heads.projected, heads.projected);
   all.attended = matrix(queries);
-  all.up = matrix(block.mlp->up->weight.size(0));
+  all.up = matrix(block.mlp->up->partition().size(block.mlp->up->group().rank()));
   all.activated = all.up.narrow(1, 0, block.mlp->down->weight.size(1));
   if (!heads.key_features) return all;
   const int64_t features = heads.key_features->total();

@@ -16,7 +16,8 @@ namespace lm {
 ///     {"stop": prompt}                     may be received meanwhile, and ends that prompt
 class Generator {
  public:
-  Generator(Model& model, const Settings& settings) : model_(model), settings_(settings) {}
+  Generator(Model& model, const Settings& settings)
+      : model_(model), settings_(settings), gathered_(model) {}
 
   /// The new tokens of each prompt. `stream` may be null.
   std::vector<std::vector<int64_t>> answer(const nlohmann::json& request, Stream* stream);
@@ -29,6 +30,7 @@ class Generator {
 
   Model& model_;
   const Settings& settings_;
+  sw::GatheredWeights gathered_;  // once, for all requests
   std::optional<sw::models::KvCache> cache_;
   // Until a prompt's first token, and after it.
   int64_t prompt_tokens_ = 0, later_tokens_ = 0;

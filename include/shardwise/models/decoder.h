@@ -4,6 +4,7 @@
 
 #include "shardwise/models/decoder_block.h"
 #include "shardwise/models/kv_cache.h"
+#include "shardwise/parallel/losses.h"
 #include "shardwise/parallel/process_group_manager.h"
 
 namespace shardwise::models {
@@ -29,7 +30,7 @@ struct ModelOptions {
 ///     model->loss(ids, targets).backward();
 struct CausalLMImpl : torch::nn::Module {
   /// A model with the layers' default initial values, on the CPU. Those are the same on every
-  /// layout, under the same seed.
+  /// layout, under the same seed. From `zero: 2` on, it has been through `fully_shard`.
   CausalLMImpl(const Config& config, const ProcessGroupManager& groups,
                const ModelOptions& options = {});
 
@@ -40,7 +41,9 @@ struct CausalLMImpl : torch::nn::Module {
   /// to leave that position out. All ranks pass the whole batch, and each copy of the model works
   /// on its share of the rows.
   at::Tensor loss(const at::Tensor& ids, const at::Tensor& targets);
-  /// The same for predicting each of `ids`, except a row's first, from those before it.
+  /// For gradient accumulation: this batch's share of the mean over a step of `step.count` targets.
+  at::Tensor loss(const at::Tensor& ids, const at::Tensor& targets, StepCount step);
+  /// The mean for predicting each of `ids`, except a row's first, from those before it.
   at::Tensor loss(const at::Tensor& ids) { return loss(ids.slice(1, 0, -1), ids.slice(1, 1)); }
 
   /// An empty cache for `batch` sequences of up to `capacity` tokens, on the model's device.
@@ -48,6 +51,7 @@ struct CausalLMImpl : torch::nn::Module {
   /// Appends `new_tokens[i]`, which may be any number or none, to sequence i of the cache. Returns
   /// `[batch, this rank's part of the vocabulary]`: the logits after each sequence's last token, or
   /// zeros if it got none. They have no gradient, and are float32 unless the model is float64.
+  /// From `zero: 2` on, call it while a `GatheredWeights` of the model lives.
   at::Tensor decode(const std::vector<std::vector<int64_t>>& new_tokens, KvCache& cache) const;
 
   Config config;
@@ -65,6 +69,8 @@ struct CausalLMImpl : torch::nn::Module {
  private:
   /// The head's input. `batch` says which of a larger batch's rows these are, for dropout.
   at::Tensor features(const at::Tensor& ids, const Placement& batch);
+  /// The sum of the losses of this copy's rows, and the number of their targets.
+  std::pair<at::Tensor, at::Tensor> local_loss(const at::Tensor& ids, const at::Tensor& targets);
   at::Tensor capped(const at::Tensor& logits) const;
 };
 /// The holder of a `CausalLMImpl`.

@@ -3,6 +3,7 @@
 #include <functional>
 #include <unordered_set>
 
+#include "shardwise/layers/fully_shard.h"
 #include "shardwise/models/decoder.h"
 
 namespace shardwise::models {
@@ -61,7 +62,8 @@ class Generation {
     int64_t token;
   };
 
-  /// Checks the arguments, and that all ranks passed the same. `cache` must outlive it.
+  /// Checks the arguments, and that all ranks passed the same. `cache` must outlive it. From
+  /// `zero: 2` on, it holds a `GatheredWeights` until every prompt has finished.
   Generation(const CausalLM& model, KvCache& cache, std::vector<std::vector<int64_t>> prompts,
              Sampling sampling = {});
 
@@ -96,6 +98,7 @@ class Generation {
   void finish(Sequence& sequence, FinishReason reason);
 
   CausalLM model_;
+  std::optional<GatheredWeights> gathered_;
   KvCache* cache_;
   Sampling sampling_;
   std::vector<Sequence> sequences_;
