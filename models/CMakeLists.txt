@@ -1,5 +1,8 @@
 # Only the library's public headers are on the include path, as for any other user of it.
 add_library(shardwise_models SHARED
+  adapters/adapter.cpp
+  adapters/adapter_config.cpp
+  adapters/targets.cpp
   config.cpp
   decode.cpp
   decoder.cpp

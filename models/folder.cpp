@@ -81,7 +81,7 @@ std::set<fs::path> companion_files(const fs::path& folder) {
   for (const char* name :
        {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
         "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
-        "chat_template.jinja", "chat_template.json", "adapter_config.json"}) {
+        "chat_template.jinja", "chat_template.json"}) {
     if (fs::exists(folder / name)) names.insert(name);
   }
   const fs::path templates = "additional_chat_templates";
@@ -108,11 +108,9 @@ std::vector<int64_t> read_end_tokens(const fs::path& folder) {
   return {ends.begin(), ends.end()};
 }
 
-void copy_config_and_tokenizer(const fs::path& folder, const fs::path& source,
-                               const Json& changes) {
-  Json config = read_json(source / "config.json");
-  config.update(changes);
-  write_bytes(folder / "config.json", config.dump(2) + "\n");
+void write_json(const fs::path& path, const Json& json) { write_bytes(path, json.dump(2) + "\n"); }
+
+void copy_companion_files(const fs::path& folder, const fs::path& source) {
   const std::string_view byte_order_mark = "\xEF\xBB\xBF";
   for (const fs::path& name : companion_files(source)) {
     std::string bytes = read_bytes(source / name);

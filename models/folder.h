@@ -13,6 +13,9 @@ namespace shardwise::models::detail {
 nlohmann::json read_json(const std::filesystem::path& path,
                          const nlohmann::json::parser_callback_t& keeps = nullptr);
 
+/// Replaces the file only once the new one is complete.
+void write_json(const std::filesystem::path& path, const nlohmann::json& json);
+
 /// The `quantization_config` of a folder with our int8 weights.
 inline nlohmann::json int8_quantization_config() { return {{"quant_method", "shardwise_int8"}}; }
 
@@ -22,8 +25,7 @@ std::set<std::filesystem::path> companion_files(const std::filesystem::path& fol
 /// Every end token that the folder names. A chat model often names its own in only one file.
 std::vector<int64_t> read_end_tokens(const std::filesystem::path& folder);
 
-/// Copies config.json, with those `changes`, and the companion files.
-void copy_config_and_tokenizer(const std::filesystem::path& folder,
-                               const std::filesystem::path& source, const nlohmann::json& changes);
+/// Copies the companion files from `source` to `folder`.
+void copy_companion_files(const std::filesystem::path& folder, const std::filesystem::path& source);
 
 }  // namespace shardwise::models::detail

@@ -65,6 +65,7 @@ FOLDERS: dict[str, list[str]] = {
     "training/verify": ["training/verify.h"],
     "include": ["shardwise.h"],
     "models": [
+        "models/adapter.h",
         "models/causal_lm.h",
         "models/config.h",
         "models/decoder.h",
