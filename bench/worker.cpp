@@ -51,7 +51,8 @@ sw::models::CausalLM seeded_model(const sw::models::Config& config,
   };
   fill(model->tokens->weight, seeded_normal({config.vocabulary, config.width}, 1),
        model->tokens->placements().at("weight"));
-  fill(model->positions->weight, seeded_normal({config.context, config.width}, 2), {});
+  fill(model->positions->weight, seeded_normal({config.context, config.width}, 2),
+       model->positions->placements().at("weight"));
   int64_t seed = 10;
   for (const auto& module : model->modules()) {
     auto* linear = module->as<sw::Linear>();
@@ -140,13 +141,18 @@ Workload blocks(const Json& request, const sw::ProcessGroupManager& groups) {
            trains ? x.grad().norm().item<double>() : 0}};
 }
 
+/// A request with an `adapter` trains that, on the published model that it names.
 Workload step(const Json& request, const sw::ProcessGroupManager& groups) {
-  const sw::models::CausalLM model = seeded_model(config_of(request), groups);
+  const sw::models::CausalLM model =
+      request.contains("adapter")
+          ? sw::models::from_pretrained(request.at("adapter").get<std::string>(), groups)
+          : seeded_model(config_of(request), groups);
   const Tensor ids = torch::randint(model->config.vocabulary,
                                     {request.at("batch"), request.at("length").get<int64_t>() + 1},
                                     at::detail::createCPUGenerator(5), torch::kLong);
   const auto optimizer =
       std::make_shared<sw::AdamW>(sw::parameters(model), torch::optim::AdamWOptions(1e-4));
+  optimizer->shard_state(model, groups);
   const auto ddp = std::make_shared<sw::DistributedDataParallel>(model, groups);
   const auto call = [model, ids, optimizer, ddp, &groups] {
     const Tensor loss = model.ptr()->loss(ids);

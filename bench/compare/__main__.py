@@ -11,10 +11,12 @@ from .generation import generation
 from .implementations import Setup, is_installed
 from .instructions import count_instructions
 from .job import BenchError
+from .memory_suites import MEMORY_SUITES
 from .report import format_instructions, format_table, plot
 from .suites import SUITES, Table
 
-CHOICES = [*SUITES, "products", "generate", "generate-large", "instructions"]
+TABLE_SUITES = SUITES | MEMORY_SUITES
+CHOICES = [*TABLE_SUITES, "products", "generate", "generate-large", "instructions"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -76,7 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
             results[suite] = count_instructions()
             publish(format_instructions(results[suite]))
             continue
-        for title, comparisons in SUITES[suite](setup, arguments.rounds):
+        for title, comparisons in TABLE_SUITES[suite](setup, arguments.rounds):
             tables.append((title, comparisons))
             results[title] = [asdict(comparison) for comparison in comparisons]
             publish(format_table(tables[-1]))

@@ -18,12 +18,11 @@ from typing import IO, Any
 
 Request = dict[str, Any]
 
-# How each tuned peer sends its matrix products to oneDNN: by a switch, by an operator, or not.
-TUNED_PEERS = {
-    "Tuned PyTorch, MKL": "none",
-    "Tuned PyTorch, oneDNN switch": "switch",
-    "Tuned PyTorch, oneDNN operator": "operator",
-}
+# How a tuned peer sends its matrix products to oneDNN: by a switch, by an operator, or not.
+PRODUCTS = {"MKL": "none", "oneDNN switch": "switch", "oneDNN operator": "operator"}
+TUNED_PEERS = {f"Tuned PyTorch, {name}": way for name, way in PRODUCTS.items()}
+# Each of these has a tuned form too, such as "Tuned FSDP2, MKL".
+ZERO_1_PEER, ZERO_3_PEER, LORA_PEER = "ZeroRedundancyOptimizer", "FSDP2", "PEFT"
 
 
 class BenchError(Exception):
@@ -51,6 +50,7 @@ class Job:
             streams[i] for i in sorted(range(len(streams)), key=lambda i: initial[i]["rank"])
         ]
         self.idle_bytes: int = max(message["idle"] for message in initial)
+        self.total_idle_bytes: int = sum(message["idle"] for message in initial)
 
     def ask(self, request: Request) -> list[Request]:
         """Each rank's answer, in rank order."""

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .job import TUNED_PEERS, Request
+from .memory_peers import MemoryPeer
 from .peer_models import DTensorStyle, Megatron, Model, Style, seeded_normal
 from .tuned_peer import Tuned
 from .worker import Worker, Workload
@@ -111,13 +112,16 @@ def style_of(name: str, device: torch.device) -> Style:
 
 
 class PeerWorker(Worker):
-    def __init__(self, style: Style, device: torch.device) -> None:
-        self.style, self.device = style, device
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.style, self.device = style_of(name, device), device
+        self.memory_peer = MemoryPeer(name, device) if MemoryPeer.has_name(name) else None
         self.on_gpu = device.type == "cuda"
 
     def prepare(self, request: Request) -> Workload:
         if "rows" in request:
             workload = collective(request, self.device)
+        elif self.memory_peer:
+            workload = self.memory_peer.step(request)
         else:
             make = step if request["work"] == "step" else blocks
             workload = make(request, self.style, self.device)
@@ -150,7 +154,7 @@ def main(name: str, device_type: str, path: str) -> None:
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    PeerWorker(style_of(name, device), device).serve(path, dist.get_rank())
+    PeerWorker(name, device).serve(path, dist.get_rank())
     dist.destroy_process_group()
 
 

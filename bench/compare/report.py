@@ -69,10 +69,18 @@ def memory_row(comparison: Comparison) -> list[str]:
     return [f"{comparison.label}: peak memory", cell(ours), *shares]
 
 
+def total_memory_row(comparison: Comparison) -> list[str]:
+    ours = comparison.timings[OURS].total_bytes
+    leanest = [min(one.total_bytes for one in peer) for peer in peers_of(comparison).values()]
+    shares = [f"{peer / 1e6:.0f} MB: ours is **{ours / peer:.2f}x**" for peer in leanest]
+    return [f"{comparison.label}: all ranks, above idle", f"{ours / 1e6:.0f} MB", *shares]
+
+
 def format_table(table: Table) -> str:
     title, comparisons = table
     rows = [time_row(comparison) for comparison in comparisons]
     rows += [memory_row(comparison) for comparison in comparisons if comparison.shows_memory]
+    rows += [total_memory_row(one) for one in comparisons if one.shows_total_memory]
     return markdown([title, OURS, *peers_of(comparisons[0])], rows)
 
 

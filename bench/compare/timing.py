@@ -18,6 +18,8 @@ class Timing:
     """The time per call on the slowest rank, for each round."""
     peak_bytes: int = 0
     idle_bytes: int = 0
+    total_bytes: int = 0
+    """The peaks of all ranks together, above idle."""
 
     @property
     def median(self) -> float:
@@ -31,6 +33,7 @@ class Comparison:
     """The request that defines the workload. The name is a key of results.json."""
     timings: dict[str, Timing]
     shows_memory: bool = False
+    shows_total_memory: bool = False
 
 
 def check_agreement(label: str, checks: dict[str, list[list[float]]], tolerance: float) -> None:
@@ -74,7 +77,8 @@ def time_jobs(jobs: list[Job], rounds: int) -> dict[str, Timing]:
     def time_calls(job: Job, calls: int) -> float:
         wait_for_idle_cores()
         answers = job.ask({"calls": calls})
-        timings[job.implementation.name].peak_bytes = max(answer["peak"] for answer in answers)
+        timing, peaks = timings[job.implementation.name], [answer["peak"] for answer in answers]
+        timing.peak_bytes, timing.total_bytes = max(peaks), sum(peaks) - job.total_idle_bytes
         return float(max(answer["seconds"] for answer in answers) / calls)
 
     def calibrate(job: Job) -> int:

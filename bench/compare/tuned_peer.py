@@ -57,17 +57,17 @@ class OneDnnLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(x, weight)
+        context.save_for_backward(x if context.needs_input_grad[1] else None, weight)
         context.has_bias = bias is not None
         return onednn_product(x, weight, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         x, weight = context.saved_tensors
         rows = gradient.flatten(0, -2)
         return (
             onednn_product(gradient, weight.t()),
-            onednn_product(rows.t(), x.flatten(0, -2).t()),
+            None if x is None else onednn_product(rows.t(), x.flatten(0, -2).t()),
             rows.sum(0) if context.has_bias else None,
         )
 
@@ -116,19 +116,23 @@ def split_loss(logits: Tensor, targets: Tensor, first: int) -> Tensor:
     return (sums[0].log() - sums[1]).mean()
 
 
+def tune(products: str) -> None:
+    """The settings of the whole process. `products` is one of `PRODUCTS`' values."""
+    # Without AMX this only changes the library. With AMX it would also round to bfloat16.
+    if products == "switch" and not torch.cpu._is_amx_tile_supported():
+        torch.set_float32_matmul_precision("medium")
+    inductor.cpp.use_decompose_tanh = True
+    if not pick_vec_isa():
+        raise RuntimeError("torch.compile cannot build vector code, so this peer would be slow")
+
+
 class Tuned(Style):
     def __init__(self, device: torch.device, products: str) -> None:
-        """`products` is one of `TUNED_PEERS`' values."""
         super().__init__(device)
         self.tensor_parallel_size = dist.get_world_size()
         self.onednn = products == "operator"
-        # Without AMX this only changes the library. With AMX it would also round to bfloat16.
-        if products == "switch" and not torch.cpu._is_amx_tile_supported():
-            torch.set_float32_matmul_precision("medium")
-        inductor.cpp.use_decompose_tanh = True
+        tune(products)
         self.first_token = 0
-        if not pick_vec_isa():
-            raise RuntimeError("torch.compile cannot build vector code, so this peer would be slow")
         self.split_loss = torch.compile(split_loss, fullgraph=True, dynamic=False)
 
     def linear(self, weight: Tensor, bias: Tensor, is_column: bool) -> nn.Module:
