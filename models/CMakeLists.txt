@@ -16,6 +16,7 @@ add_library(shardwise_models SHARED
   families/qwen.cpp
   families/rope.cpp
   folder.cpp
+  gated_silu.cpp
   generate.cpp
   kv_cache.cpp
   pretrained.cpp

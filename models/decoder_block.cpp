@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 
+#include "gated_silu.h"
 #include "rotary.h"
 #include "shardwise/errors.h"
 #include "shardwise/layers/activations.h"
@@ -135,6 +136,7 @@ MlpImpl::MlpImpl(const Config& config)
 
 Tensor MlpImpl::forward(const Tensor& x) {
   if (!gated) return down(activate(up(x), activation));
+  if (activation == Activation::Silu) return down(detail::gated_silu(up(x)));
   const auto halves = up(x).tensor_split(2, -1);
   return down(activate(halves[0], activation) * halves[1]);
 }

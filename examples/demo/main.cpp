@@ -58,6 +58,7 @@ Training train(const Settings& settings, const Corpus& corpus,
     run.parameter_bytes += parameter.numel() * parameter.element_size();
   }
   sw::AdamW optimizer(sw::parameters(run.model), torch::optim::AdamWOptions(3e-3));
+  optimizer.shard_state(run.model, groups);
 
   const auto start = std::chrono::steady_clock::now();
   for (int64_t step = 0; step < settings.steps; ++step) {
