@@ -26,6 +26,9 @@ int main(int argc, char** argv) try {
   run->add_option("--master-addr", run_options.master_address, "The address of host 0");
   run->add_option("--master-port", run_options.master_port,
                   "Its port (default: a free one on one host, 29500 on several)");
+  run->add_option("--shutdown-timeout", run_options.shutdown_seconds,
+                  "Seconds for ranks to end after a stop signal (default: 30)")
+      ->check(CLI::Range(0.0, 86400.0));
   run->add_flag("!--no-bind", run_options.bind, "Do not pin each rank to its share of the cores");
   run->add_flag("!--no-label", run_options.label, "Do not put the rank before each line of output");
   run->prefix_command();

@@ -114,7 +114,7 @@ int run_job(RunOptions options) {
 
   const auto shares = share_cores(usable_cores(), cpu_quota(), options.ranks);
   Environment variables = job_environment(options, we_serve, shares[0].threads);
-  Supervisor supervisor;
+  Supervisor supervisor(options.shutdown_seconds);
   for (int local = 0; local < options.ranks; ++local) {
     const int rank = options.host() * options.ranks + local;
     variables["RANK"] = variables["ROLE_RANK"] = concat(rank);

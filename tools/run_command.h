@@ -13,6 +13,8 @@ struct RunOptions {
   std::optional<int> node_rank;
   std::string master_address;
   uint16_t master_port = 0;
+  /// After a stop signal, the time for ranks to save their work. A second signal ends it.
+  double shutdown_seconds = 30;
   bool bind = true;
   bool label = true;
   std::vector<std::string> command;

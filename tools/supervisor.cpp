@@ -21,8 +21,6 @@ namespace {
 constexpr double kNoticeSeconds = 1;
 /// After a failure, the time between SIGTERM and SIGKILL.
 constexpr double kTerminateSeconds = 3;
-/// After we are told to stop, the time for ranks to save their work. A second signal ends it.
-constexpr double kShutdownSeconds = 30;
 /// `timeout` signals its child and then the child's group, so one request may arrive twice.
 constexpr double kDuplicateSignalSeconds = 0.25;
 /// After a stop signal, how long to wait for a blocked reader before dropping the last output.
@@ -30,7 +28,7 @@ constexpr int kReaderMilliseconds = 1000;
 
 }  // namespace
 
-Supervisor::Supervisor() {
+Supervisor::Supervisor(double shutdown_seconds) : shutdown_seconds_(shutdown_seconds) {
   std::signal(SIGCHLD, SIG_DFL);  // if it is ignored, exit codes are thrown away
   sigset_t handled;
   sigemptyset(&handled);
@@ -157,7 +155,7 @@ void Supervisor::stop(int signal) {
   if (exit_code_ != 0) return;
   exit_code_ = 128 + signal;
   exit_message_ = detail::concat("stopped by signal ", signal, " (", strsignal(signal), ")");
-  schedule(SIGKILL, kShutdownSeconds);
+  schedule(SIGKILL, shutdown_seconds_);
 }
 
 void Supervisor::record_exit(RankProcess& rank) {
@@ -182,7 +180,7 @@ void Supervisor::record_write_error() {
   exit_code_ = 1;
   signal_all(SIGTERM);
   terminating_ = true;
-  schedule(SIGKILL, kShutdownSeconds);
+  schedule(SIGKILL, shutdown_seconds_);
 }
 
 void Supervisor::signal_all(int number) const {

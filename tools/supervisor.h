@@ -15,7 +15,7 @@ namespace shardwise::tools {
 class Supervisor {
  public:
   /// Takes over this process's signals. Make it before any thread or rank.
-  Supervisor();
+  explicit Supervisor(double shutdown_seconds);
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
   ~Supervisor();
@@ -37,6 +37,7 @@ class Supervisor {
   void signal_all(int number) const;
   void schedule(int signal, double seconds);
 
+  double shutdown_seconds_;
   int signals_;
   std::function<void(int)> on_clean_exit_;
   OutputQueue output_;
