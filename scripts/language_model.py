@@ -10,14 +10,17 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from lm.chat import Chat
-from lm.folder import InputError, has_undecoded_bytes, model_folder, read_text
+from lm.finetune import EXAMPLE_OPTIONS, finetune_options, read_data
+from lm.folder import InputError, has_undecoded_bytes, model_folder, read_text, with_base_model
 from lm.generation_config import ConfigSettings, asks_for_sampling, read_generation_config
 from lm.job import DEFAULT_LAYOUT, Job, check_options, run_tasks, start_generator
 from lm.prompts import Prompt, continue_file, continue_prompt, read_prompts
@@ -51,7 +54,12 @@ def make_parser() -> argparse.ArgumentParser:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", type=utf8, help="what to go on from; after finetune too")
     source.add_argument("--prompts", type=Path, help="a file with a prompt on each line, or .jsonl")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file to score or to learn from")
+    data = parser.add_mutually_exclusive_group()
+    data.add_argument("--text", type=Path, help="a UTF-8 file to score or to learn from")
+    data.add_argument("--data", type=Path, help="finetune: JSON Lines of `text` or chat `messages`")
+    parser.add_argument("--validation-data", type=Path, help="finetune: such a file to validate on")
+    parser.add_argument("--log", type=Path, help="finetune: a file for a line of JSON a step")
+    parser.add_argument("--plot", type=Path, help="finetune: a .png, .svg or .pdf of the loss")
     parser.add_argument("--new-tokens", type=count, help="default: 32, or 1024 for each chat reply")
     parser.add_argument(
         "--stop", type=utf8, action="append", help="end before this text; may be repeated"
@@ -66,6 +74,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser.epilog = (
         "The most useful of the C++ program's: --dtype float32|bfloat16|float16, --int8,"
         " --temperature, --top-k, --top-p, --min-p, --repetition-penalty, --seed."
+        " For finetune: --lora RANK, --epochs, --batch, --micro-batch, --learning-rate, --warmup,"
+        " --schedule, --validation, --checkpoint, --export."
     )
     return parser
 
@@ -91,9 +101,12 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     reads_text = task not in ["chat", "generate"]
     arguments.generates = not reads_text or bool(arguments.prompt or arguments.prompts)
     arguments.given = {option.split("=")[0] for option in options}
-    if reads_text and not arguments.text:
-        parser.error(f"{task} needs --text")
+    if reads_text and not arguments.text and not arguments.data:
+        parser.error(f"{task} needs --text" + " or --data" * (task == "finetune"))
+    if arguments.validation_data and "--validation" in arguments.given:
+        parser.error("give --validation or --validation-data, and not both")
     for names, is_used, where in [
+        (["data", "validation_data", "log", "plot"], task == "finetune", f"on {task}"),
         (["text"], reads_text, f"on {task}"),
         (["prompt", "prompts"], task != "chat", "on chat, which reads what you type"),
         (["system", "context"], task == "chat", f"on {task}, only on chat"),
@@ -106,7 +119,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         for name in names:
             if getattr(arguments, name) and not is_used:
                 parser.error(f"--{name.replace('_', '-')} has no effect {where}; leave it out")
-    for name in arguments.given & {"--check-only", "--stream"}:
+    for name in arguments.given & {"--check-only", "--stream", *EXAMPLE_OPTIONS.values()}:
         parser.error(f"{name} is for the C++ program alone")
     if arguments.generates:
         default = DEFAULT_NEW_TOKENS["chat" if task == "chat" else "generate"]
@@ -163,26 +176,35 @@ def generate(
         print(f"[{generator.speed}]", file=sys.stderr)
 
 
-def run(arguments: argparse.Namespace, options: list[str]) -> None:
+def run(arguments: argparse.Namespace, options: list[str], stack: ExitStack) -> None:
     is_chat = arguments.task == "chat"
-    tasks = [arguments.task] if arguments.text else []
+    tasks = [arguments.task] if arguments.text or arguments.data else []
     tasks += ["generate"] * arguments.generates
     # The model's files may yet ask for sampling, which gives --seed its effect.
     may_sample = is_chat and not asks_for_sampling(arguments.given)
     assumed = ["--temperature=1"] * may_sample + ["--stream=0"] * bool(arguments.prompts)
+    data = read_data(arguments)
+    assumed += [f"{option}={os.devnull}" for option in data]
     check_options(tasks, arguments.layout, [*options, *assumed])
     text = read_text(arguments.text) if arguments.text else ""
     lines = read_prompts(arguments.prompts) if arguments.prompts else {}
     prompts = {f"{arguments.prompts}:{number}": line for number, line in lines.items()}
-    folder = model_folder(arguments.model)
-    if (folder / "adapter_config.json").exists():  # such a folder often has no other config
-        raise InputError(
-            f"{folder / 'adapter_config.json'}: adapters are not supported;"
-            " merge it into its base model first"
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    folder = with_base_model(model_folder(arguments.model), scratch)
+    texts = [text, arguments.prompt or "", *(p["prompt"] for p in lines.values())]
+    texts += [part for examples in data.values() for one in examples for part in one.texts()]
+    tokenizer = load_tokenizer(folder, texts)
+    if arguments.task == "finetune":
+        if arguments.text and arguments.text.suffix.lower() == ".jsonl":
+            print("note: --text is learned as it is; --data would read its JSON", file=sys.stderr)
+        options += stack.enter_context(
+            finetune_options(arguments, data, folder, tokenizer, scratch)
         )
-    tokenizer = load_tokenizer(
-        folder, [text, arguments.prompt or "", *(p["prompt"] for p in lines.values())]
-    )
+        is_from_hub = (
+            not Path(arguments.model).is_dir() and not (folder / "adapter_config.json").exists()
+        )
+        if is_from_hub and "--base-model" not in arguments.given:
+            options.append(f"--base-model={arguments.model}")
     config = ConfigSettings()
     if arguments.generates and not arguments.ignore_generation_config:
         config = read_generation_config(folder, arguments.given, is_chat)
@@ -204,7 +226,8 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     arguments, options = parse_arguments()
     try:
-        run(arguments, options)
+        with ExitStack() as stack:
+            run(arguments, options, stack)
     except subprocess.CalledProcessError as error:
         raise SystemExit(error.returncode) from None
     except BrokenPipeError:  # as from `head`. Python would try to flush the output again at exit.

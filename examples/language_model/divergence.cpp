@@ -19,7 +19,7 @@ void check(int64_t step, const char* what, double value, double limit) {
 
 }  // namespace
 
-DivergenceCheck::DivergenceCheck(Model& model, const Tensor& batch,
+DivergenceCheck::DivergenceCheck(Model& model, const Batch& batch,
                                  const sw::ProcessGroupManager& groups)
     : model_(model), world_(groups.world()) {
   const double loss = evaluate(batch);
@@ -37,17 +37,17 @@ void DivergenceCheck::check_step(int64_t step, double loss, double gradient_norm
   check(step, "the gradient norm", gradient_norm, std::numeric_limits<double>::max());
 }
 
-void DivergenceCheck::check_weights(int64_t step, const Tensor& batch) const {
+void DivergenceCheck::check_weights(int64_t step, const Batch& batch) const {
   check(step, "the largest weight", largest_weight(), weight_limit_);
   check(step, "the loss after the update", evaluate(batch), loss_limit_);
 }
 
 /// Without dropout, so that it leaves the RNG state alone.
-double DivergenceCheck::evaluate(const Tensor& batch) const {
+double DivergenceCheck::evaluate(const Batch& batch) const {
   const torch::NoGradGuard no_grad;
   const bool was_training = model_->is_training();
   model_->eval();
-  const auto loss = model_->loss(batch).item<double>();
+  const auto loss = model_->loss(batch.ids, batch.targets).item<double>();
   model_->train(was_training);
   return loss;
 }
@@ -55,7 +55,9 @@ double DivergenceCheck::evaluate(const Tensor& batch) const {
 double DivergenceCheck::largest_weight() const {
   std::vector<Tensor> largest;
   for (const Tensor& parameter : sw::parameters(model_)) {
-    if (parameter.numel() > 0) largest.push_back(parameter.detach().abs().max());
+    if (parameter.numel() == 0 || !parameter.is_floating_point()) continue;
+    const auto [least, most] = parameter.detach().aminmax();  // which takes no copy
+    largest.push_back(at::maximum(-least, most).to(at::kDouble));
   }
   return sw::all_reduce(torch::stack(largest).max(), world_, sw::ReduceOp::Max).item<double>();
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "settings.h"
+#include "dataset.h"
 
 namespace lm {
 
@@ -12,15 +12,15 @@ namespace lm {
 class DivergenceCheck {
  public:
   /// Takes the limits from `model`, and from its loss on `batch`.
-  DivergenceCheck(Model& model, const Tensor& batch, const sw::ProcessGroupManager& groups);
+  DivergenceCheck(Model& model, const Batch& batch, const sw::ProcessGroupManager& groups);
 
   /// Checks what step `step` computed, before its update.
   void check_step(int64_t step, double loss, double gradient_norm) const;
   /// Checks the weights that step `step` left, and their loss on `batch`.
-  void check_weights(int64_t step, const Tensor& batch) const;
+  void check_weights(int64_t step, const Batch& batch) const;
 
  private:
-  double evaluate(const Tensor& batch) const;
+  double evaluate(const Batch& batch) const;
   double largest_weight() const;
 
   Model& model_;

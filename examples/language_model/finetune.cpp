@@ -4,54 +4,143 @@
 
 #include "checkpointer.h"
 #include "divergence.h"
+#include "memory_check.h"
+#include "progress.h"
+#include "stop_signal.h"
 
 namespace lm {
+namespace {
 
-std::vector<double> finetune(Model& model, const Tensor& text,
-                             const sw::ProcessGroupManager& groups, const Settings& settings) {
-  // So that no training is lost to a folder that cannot take its result.
-  if (!settings.exported.empty()) {
-    sw::models::check_save_folder(settings.exported, settings.folder);
-    const auto resolved = [](const auto& path) { return weakly_canonical(absolute(path)) / ""; };
-    if (!settings.checkpoint.empty() &&
-        resolved(settings.exported) == resolved(settings.checkpoint)) {
-      throw std::runtime_error("cannot export to the folder of --checkpoint; give another");
-    }
+double validation_loss(Model& model, const TrainingPlan& plan) {
+  const torch::NoGradGuard no_grad;
+  model->eval();
+  double sum = 0;
+  double count = 0;
+  for (const auto& rows : plan.validation_rows()) {
+    const Batch batch = plan.validation()->batch(rows);
+    sum += model->loss(batch.ids, batch.targets, sw::StepCount{1}).item<double>();
+    count += static_cast<double>(batch.count);
   }
-  if (model->options.int8) {
-    throw std::runtime_error("this model's weights are int8, and frozen; fine-tune the original");
+  model->train();
+  return sum / count;
+}
+
+/// Leaves the gradients of the mean over all the batches' targets, and returns that mean.
+double accumulate(Model& model, const std::vector<Batch>& batches,
+                  const sw::DistributedDataParallel& ddp) {
+  sw::StepCount step{0};
+  for (const Batch& batch : batches) step.count += batch.count;
+  std::vector<Tensor> parts;
+  for (const Batch& batch : batches) {
+    std::optional<sw::DistributedDataParallel::NoSync> only_adds;
+    if (&batch != &batches.back()) only_adds.emplace(ddp.no_sync());
+    const Tensor loss = model->loss(batch.ids, batch.targets, step);
+    loss.backward();
+    parts.push_back(loss.detach());
   }
-  const int64_t length = std::min(settings.window, text.numel() - 1);
-  const Tensor windows = text.unfold(0, length + 1, length);
-  const auto batch_of = [&](int64_t step) {
-    const Tensor rows = (torch::arange(settings.batch) + step * settings.batch) % windows.size(0);
-    return windows.index_select(0, rows);
+  return torch::stack(parts).sum().item<double>();
+}
+
+sw::AdamW make_optimizer(Model& model, const sw::ProcessGroupManager& groups,
+                         const Settings& settings) {
+  std::vector<Tensor> trained = sw::parameters(model);
+  std::erase_if(trained, [](const Tensor& parameter) { return !parameter.requires_grad(); });
+  sw::AdamW optimizer(trained, torch::optim::AdamWOptions(settings.learning_rate));
+  optimizer.shard_state(model, groups);
+  return optimizer;
+}
+
+}  // namespace
+
+void check_finetune(const sw::models::Config& config, const Settings& settings) {
+  const auto require = [](bool holds, const char* problem) {
+    if (!holds) throw std::runtime_error(problem);
   };
-  const DivergenceCheck divergence(model, batch_of(0), groups);
+  const bool is_adapter = exists(settings.folder / "adapter_config.json");
+  const bool has_adapter = is_adapter || settings.has_lora();
+  require(!is_adapter || !settings.has_lora(),
+          "the model is an adapter, which is trained further as it is; leave out --lora");
+  require(has_adapter || !config.is_int8,
+          "this model's weights are int8, and frozen; give --lora, or fine-tune the original");
+  require(has_adapter || !settings.options.int8,
+          "--int8 freezes the weights, so finetune needs --lora with it");
+  require(has_adapter || !settings.merges,
+          "--merge has no effect without --lora or an adapter; leave it out");
+  if (settings.has_lora()) {
+    const auto plan = sw::models::adapter_plan(config, settings.lora);
+    require(
+        !settings.merges || !config.tied || plan.back().pattern != "head",
+        "this model's lm_head is tied to its embedding, so --merge cannot add an adapter to it");
+  }
+  Progress::check_log(settings.log);
+  if (settings.exported.empty()) return;
+  sw::models::check_save_folder(settings.exported, settings.folder,
+                                has_adapter && !settings.merges);
+  const auto resolved = [](const auto& path) { return weakly_canonical(absolute(path)) / ""; };
+  require(
+      settings.checkpoint.empty() || resolved(settings.exported) != resolved(settings.checkpoint),
+      "cannot export to the folder of --checkpoint; give another");
+}
+
+FinetuneResult finetune(Model& model, const TrainingPlan& plan,
+                        const sw::ProcessGroupManager& groups, const Settings& settings) {
+  const bool is_first = groups.world().rank() == 0;
+  const RunIdentity identity = identify_run(model, plan, settings);
+  if (settings.has_lora())
+    sw::add_lora(model, sw::models::adapter_plan(model->config, settings.lora));
+  if (settings.rows_a_pass() < settings.batch) sw::use_float32_gradients(model);
+  const auto probe = [&](int64_t step) { return plan.micro_batches(step).front(); };
+  const DivergenceCheck divergence(model, probe(0), groups);
   model->train();
   const sw::DistributedDataParallel ddp(model, groups);
-  sw::AdamW optimizer(sw::parameters(model), torch::optim::AdamWOptions(settings.learning_rate));
-  Checkpointer checkpointer(model, text, optimizer, groups, settings);
-  std::vector<double> losses;
-  const int64_t steps_done = checkpointer.resume();
-  if (steps_done > 0) divergence.check_weights(steps_done, batch_of(steps_done));
-  for (int64_t step = steps_done; step < settings.steps; ++step) {
-    const Tensor loss = model->loss(batch_of(step));
-    loss.backward();
+  sw::AdamW optimizer = make_optimizer(model, groups, settings);
+  Checkpointer checkpointer(model, identity, optimizer, groups, settings);
+  const auto [steps_done, history] = checkpointer.resume(plan.steps());
+  if (steps_done > 0) divergence.check_weights(steps_done, probe(steps_done));
+  auto& options = static_cast<torch::optim::AdamWOptions&>(optimizer.param_groups()[0].options());
+  if (settings.weight_decay) options.weight_decay(*settings.weight_decay);
+  if (is_first) {
+    std::printf("%ld steps of %ld rows, from %ld rows to learn and %ld to validate\n", plan.steps(),
+                settings.batch, plan.training().size(),
+                plan.validation() ? plan.validation()->size() : 0);
+  }
+  Progress progress(settings, is_first, plan.steps(), history);
+  if (steps_done == 0 && plan.validation())
+    progress.add_validation(0, validation_loss(model, plan));
+
+  FinetuneResult result;
+  const StopSignal stop(groups);
+  for (int64_t step = steps_done; step < plan.steps(); ++step) {
+    progress.start_step();
+    const std::vector<Batch> batches = plan.micro_batches(step);
+    const double loss = accumulate(model, batches, ddp);
     const double norm = sw::clip_grad_norm(model, groups, 1.0);
-    divergence.check_step(step + 1, loss.item<double>(), norm);
+    divergence.check_step(step + 1, loss, norm);
+    options.lr(plan.rate_at(step));
     optimizer.step();
     optimizer.zero_grad();
-    losses.push_back(loss.item<double>());
-    if (groups.world().rank() == 0) std::printf("step %ld  loss %.4f\n", step + 1, losses.back());
-    if ((step + 1) % settings.save_every == 0 || step + 1 == settings.steps) {
-      divergence.check_weights(step + 1, batch_of(step + 1));
-      checkpointer.save(step + 1);
+    result.losses.push_back(loss);
+    int64_t tokens = 0;
+    for (const Batch& batch : batches) tokens += batch.tokens;
+    progress.finish_step(step + 1, loss, norm, options.lr(), tokens);
+    if (plan.validates_after(step)) progress.add_validation(step + 1, validation_loss(model, plan));
+    const bool is_last = step + 1 == plan.steps();
+    result.signal = stop.received();
+    if (result.signal == 0 && !is_last && (step + 1) % settings.save_every != 0) continue;
+    divergence.check_weights(step + 1, probe(step + 1));
+    if (result.signal != 0) {
+      checkpointer.save_on_stop(step + 1, progress.history());
+      return result;
     }
+    checkpointer.save(step + 1, progress.history());
   }
+  if (settings.merges) sw::merge_lora(model);
   if (!settings.exported.empty())
-    sw::models::save_pretrained(settings.exported, model, groups, settings.folder);
-  return losses;
+    sw::models::save_pretrained(settings.exported, model, groups, settings.folder,
+                                settings.base_model);
+  print_peak_memory(groups);
+  result.signal = stop.received();
+  return result;
 }
 
 }  // namespace lm

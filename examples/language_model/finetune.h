@@ -1,12 +1,20 @@
 #pragma once
 
-#include "settings.h"
+#include "training_plan.h"
 
 namespace lm {
 
-/// Trains on the token ids in `text`, and returns each step's loss. Steps take the text's windows
-/// in order, and start again at its end. It throws if the run diverges.
-std::vector<double> finetune(Model& model, const Tensor& text,
-                             const sw::ProcessGroupManager& groups, const Settings& settings);
+struct FinetuneResult {
+  std::vector<double> losses;  // of each step
+  int signal = 0;              // that stopped the run early
+};
+
+/// Throws if the options do not suit the model, or the results could not be written. Call it before
+/// the model is loaded, so that no work is lost.
+void check_finetune(const sw::models::Config& config, const Settings& settings);
+
+/// Trains, saves and exports. It throws if the run diverges.
+FinetuneResult finetune(Model& model, const TrainingPlan& plan,
+                        const sw::ProcessGroupManager& groups, const Settings& settings);
 
 }  // namespace lm

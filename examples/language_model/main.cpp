@@ -9,6 +9,7 @@
 
 #include "finetune.h"
 #include "generator.h"
+#include "memory_check.h"
 
 namespace {
 
@@ -32,8 +33,9 @@ class Runner {
   explicit Runner(const Settings& settings)
       : settings_(settings),
         input_(Json::parse(std::ifstream(settings.input))),
-        groups_(read_layout(settings.layout)),
-        model_(sw::models::from_pretrained(settings.folder, groups_, settings.options)) {
+        groups_(read_layout(settings.layout)) {
+    if (settings.has_task("finetune")) plan_training();
+    model_ = sw::models::from_pretrained(settings.folder, groups_, settings.options);
     for (const std::string& note : lm::notes_on(model_->config, settings)) {
       if (is_first()) std::fprintf(stderr, "note: %s\n", note.c_str());
     }
@@ -76,7 +78,13 @@ class Runner {
     return sum / static_cast<double>(ids.numel() - 1);
   }
 
-  Json finetune() { return lm::finetune(model_, text(), groups_, settings_); }
+  Json finetune() {
+    const lm::FinetuneResult result = lm::finetune(model_, *plan_, groups_, settings_);
+    stop_signal_ = result.signal;
+    return result.losses;
+  }
+  /// The signal that has stopped the training, or 0.
+  int stop_signal() const { return stop_signal_; }
 
   /// Compares one batch's loss and gradients with those of one process.
   Json verify() {
@@ -93,6 +101,15 @@ class Runner {
   }
 
  private:
+  void plan_training() {
+    const auto config =
+        sw::models::Config::from_file(sw::models::base_folder(settings_.folder) / "config.json");
+    settings_.window = std::min(settings_.window, config.context);
+    lm::check_finetune(config, settings_);
+    plan_.emplace(settings_, config, [this] { return text(); });
+    lm::check_memory(config, *plan_, settings_, groups_);
+  }
+
   std::vector<int64_t> ids_of(const char* key) const {
     return input_.value(key, std::vector<int64_t>{});
   }
@@ -117,7 +134,9 @@ class Runner {
   Settings settings_;
   Json input_;
   sw::ProcessGroupManager groups_;
-  lm::Model model_;
+  std::optional<lm::TrainingPlan> plan_;
+  lm::Model model_{nullptr};
+  int stop_signal_ = 0;
 };
 
 }  // namespace
@@ -140,6 +159,7 @@ int main(int argc, char** argv) try {
                       : task == "score"  ? runner.score()
                       : task == "verify" ? runner.verify()
                                          : runner.finetune());
+    if (runner.stop_signal() != 0) return 128 + runner.stop_signal();
   }
   if (runner.is_first() && !(std::ofstream(settings.output) << results << std::flush)) {
     throw std::runtime_error("cannot write " + settings.output.string());

@@ -36,9 +36,33 @@ void refuse_unused_options(const Settings& settings) {
           "a --top-k other than 1");
   require(has_task(settings, {"score"}), {"--logits"}, "the task score");
   require(has_task(settings, {"finetune"}),
-          {"--steps", "--learning-rate", "--checkpoint", "--save-every", "--export"},
+          {"--steps",
+           "--learning-rate",
+           "--checkpoint",
+           "--save-every",
+           "--export",
+           "--examples",
+           "--validation-examples",
+           "--epochs",
+           "--shuffle",
+           "--no-shuffle",
+           "--micro-batch",
+           "--warmup",
+           "--schedule",
+           "--weight-decay",
+           "--validation",
+           "--validate-every",
+           "--lora",
+           "--merge",
+           "--log",
+           "--memory",
+           "--base-model"},
           "the task finetune");
   require(!settings.checkpoint.empty(), {"--save-every"}, "--checkpoint");
+  require(settings.has_lora(), {"--lora-alpha", "--lora-targets"}, "--lora");
+  require(!settings.exported.empty(), {"--merge"}, "--export");
+  require(settings.validation > 0 || !settings.validation_examples.empty(), {"--validate-every"},
+          "--validation or --validation-data");
   require(trains, {"--dropout", "--recompute"}, "the task finetune or verify");
   require(trains || has_task(settings, {"score"}), {"--window"},
           "the task score, finetune or verify");
@@ -46,21 +70,88 @@ void refuse_unused_options(const Settings& settings) {
           {"--batch"}, "the task score, finetune or verify, or --prompts");
   require(has_task(settings, {"generate", "score", "finetune"}), {"--bfloat16", "--dtype"},
           "a task other than verify, which runs in float32");
-  require(samples(settings) || settings.options.dropout > 0, {"--seed"},
-          "sampling or a --dropout above 0");
+  require(samples(settings) || settings.options.dropout > 0 || settings.shuffles ||
+              settings.has_lora() || (settings.validation > 0 && !settings.examples.empty()),
+          {"--seed"}, "sampling, shuffling, --lora or a --dropout above 0");
   if (has_task(settings, {"finetune"}) && settings.options.dtype == at::kHalf) {
     throw std::runtime_error(
         "finetune has no loss scaling, so small gradients would vanish in float16; give --dtype "
         "bfloat16");
   }
-  if (trains && settings.options.int8) {
-    throw std::runtime_error(
-        "--int8 freezes the weights, so it does not go with finetune or verify");
+  if (has_task(settings, {"verify"}) && settings.options.int8) {
+    throw std::runtime_error("--int8 freezes the weights, so it does not go with verify");
+  }
+  if (settings.warmup >= 1 && std::trunc(settings.warmup) != settings.warmup) {
+    throw std::runtime_error("--warmup is a whole number of steps, or a share of them below 1");
   }
 }
 
 /// An empty path, as an unset shell variable gives, would otherwise mean "do not write".
 std::string check_path(const std::string& path) { return path.empty() ? "the path is empty" : ""; }
+
+/// CLI11's own ranges let a NaN pass.
+CLI::Validator number_between(double least, double most) {
+  return {[=](const std::string& text) {
+            double value = NAN;
+            CLI::detail::lexical_cast(text, value);
+            return value >= least && value <= most
+                       ? ""
+                       : c10::str("give a number from ", least, " to ", most);
+          },
+          "NUMBER"};
+}
+
+void add_finetune_options(CLI::App& app, Settings& settings) {
+  const auto add = [&](const std::string& name, auto& value, const std::string& help) {
+    return app.add_option(name, value, help)->group("For finetune");
+  };
+  const auto count = CLI::Range(int64_t{1}, int64_t{1} << 30);
+  add("--examples", settings.examples, "What ./run lm makes of --data")->check(CLI::ExistingPath);
+  add("--validation-examples", settings.validation_examples, "The same for --validation-data")
+      ->check(CLI::ExistingPath);
+  add("--epochs", settings.epochs, "Passes over the data; with --data, 1 by default")
+      ->check(count)
+      ->excludes("--steps");
+  CLI::Option* const shuffle = app.add_flag("--shuffle", settings.shuffles,
+                                            "A new order in each epoch; the default with --data")
+                                   ->disable_flag_override()
+                                   ->group("For finetune");
+  app.add_flag("--no-shuffle", "Keep the file's order")
+      ->disable_flag_override()
+      ->excludes(shuffle)
+      ->group("For finetune");
+  add("--micro-batch", settings.micro_batch, "Rows in a forward pass, on all ranks together")
+      ->check(count);
+  add("--warmup", settings.warmup, "Steps in which the rate rises or, below 1, their share")
+      ->check(number_between(0, 1e9));
+  add("--schedule", settings.schedule, "How the rate falls to 0 afterwards")
+      ->transform(CLI::IsMember({"constant", "linear", "cosine"}, CLI::ignore_case));
+  add("--weight-decay", settings.weight_decay, "AdamW's; 0.01 by default")
+      ->check(number_between(0, 1e3));
+  add("--validation", settings.validation, "The share of the data to hold out")
+      ->check(number_between(1e-6, 0.9))
+      ->excludes("--validation-examples");
+  add("--validate-every", settings.validate_every, "Steps; by default, those of an epoch")
+      ->check(count);
+  add("--lora", settings.lora.rank, "Train only a LoRA adapter of this rank")
+      ->check(CLI::Range(1, 1 << 16))
+      ->default_str("");
+  add("--lora-alpha", settings.lora.alpha, "Its scale times its rank; the rank by default")
+      ->check(number_between(1e-6, 1e6));
+  add("--lora-targets", settings.lora.targets,
+      "Such as q_proj,v_proj; by default every Linear of the blocks")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->default_str("");
+  app.add_flag("--merge", settings.merges, "Export a whole model, with the adapter added to it")
+      ->group("For finetune");
+  add("--base-model", settings.base_model, "The name by which an exported adapter finds its model");
+  add("--log", settings.log, "A file for a line of JSON a step")->check(check_path);
+  add("--memory", settings.memory,
+      "What each rank may use, such as 8GB; by default, its share of what is free")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true))
+      ->default_str("");
+}
 
 }  // namespace
 
@@ -105,7 +196,7 @@ void add_options(CLI::App& app, Settings& settings) {
       ->check(check_path);
   app.add_option("--learning-rate", settings.learning_rate)->check(CLI::NonNegativeNumber);
   app.add_option("--dropout", settings.options.dropout)->check(CLI::Range(0.0, 1.0));
-  app.add_option("--seed", settings.seed, "For sampling and dropout");
+  app.add_option("--seed", settings.seed, "For sampling, dropout, shuffling and a new adapter");
   app.add_flag("--sequence-parallel", settings.options.sequence_parallel);
   app.add_flag("--recompute", settings.options.recompute, "Keep no block's activations");
   at::ScalarType& dtype = settings.options.dtype;
@@ -119,8 +210,15 @@ void add_options(CLI::App& app, Settings& settings) {
       ->excludes(bfloat16);
   app.add_flag("--int8", settings.options.int8, "Store the matrices in 8 bits");
   app.add_flag("--check-only", settings.check_only, "Check the options, and read no model");
+  add_finetune_options(app, settings);
   app.callback([&app, &settings] {
     for (const CLI::Option* option : app.parse_order()) settings.given.insert(option->get_name());
+    if (!settings.examples.empty()) {
+      // Rows are padded only to the longest of their batch, so a long window costs short ones
+      // nothing.
+      if (!settings.given.contains("--window")) settings.window = 1024;
+      settings.shuffles = !settings.given.contains("--no-shuffle");
+    }
     refuse_unused_options(settings);
   });
 }

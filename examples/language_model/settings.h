@@ -17,6 +17,7 @@ struct Settings {
   std::filesystem::path folder;
   std::vector<std::string> tasks;
   std::filesystem::path layout, input, output, logits, checkpoint, exported;
+  std::filesystem::path examples, validation_examples, log;
   int64_t new_tokens = 32;
   int64_t top_k = 1;
   double temperature = 1;
@@ -29,10 +30,26 @@ struct Settings {
   int64_t steps = 5;
   int64_t save_every = 100;
   double learning_rate = 1e-4;
+  int64_t epochs = 1;
+  bool shuffles = false;
+  std::optional<int64_t> micro_batch;
+  double warmup = 0;  // steps or, below 1, a share of them
+  std::string schedule = "constant";
+  std::optional<double> weight_decay;
+  double validation = 0;
+  std::optional<int64_t> validate_every;
+  sw::models::AdapterOptions lora;
+  bool merges = false;
+  std::string base_model;
+  uint64_t memory = 0;  // of a rank, in bytes; 0 to find out
   uint64_t seed = 0;
   bool check_only = false;
   sw::models::ModelOptions options;
   std::set<std::string> given;  // the options that were typed, such as "--steps"
+
+  bool has_task(const std::string& task) const { return std::ranges::count(tasks, task) > 0; }
+  bool has_lora() const { return given.contains("--lora"); }
+  int64_t rows_a_pass() const { return std::min(batch, micro_batch.value_or(batch)); }
 };
 
 /// Makes `app` parse into `settings`, and refuse an option that none of the tasks would use.

@@ -20,9 +20,10 @@ COMPANION_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 MODEL_FILES = [
     "config.json",
-    "adapter_config.json",  # only to refuse it
+    *ADAPTER_FILES,
     "model*.safetensors",
     "model.safetensors.index.json",
     *COMPANION_FILES,
@@ -66,10 +67,35 @@ def read_json(path: Path) -> dict[str, Any]:
     return {key: value for key, value in content.items() if value is not None}
 
 
-def model_folder(name: str) -> Path:
+def model_folder(name: str, revision: str | None = None) -> Path:
     """The folder of that name, or else the hub's model."""
     if Path(name).is_dir():
         return Path(name)
     if name.startswith((".", "/", "~")) or Path(name).exists():
         raise InputError(f"{name} is not a folder; give a model's folder, or its name on the hub.")
-    return Path(snapshot_download(name, allow_patterns=MODEL_FILES))
+    return Path(snapshot_download(name, revision=revision, allow_patterns=MODEL_FILES))
+
+
+def with_base_model(folder: Path, scratch: Path) -> Path:
+    """For a folder of only an adapter: one with links to its files, and to its base model's."""
+    path = folder / "adapter_config.json"
+    if not path.exists() or any(folder.glob("model*.safetensors")):
+        return folder
+    config = read_json(path)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not isinstance(name, str) or not name or not isinstance(revision, str | None):
+        raise InputError(f"{path}: give the model's name or folder as `base_model_name_or_path`")
+    try:
+        base = model_folder(name, revision)
+    except InputError as error:
+        raise InputError(f"{path} names its base model, but {error}") from None
+    files = {file.name: file for file in base.iterdir()}
+    if (folder / "tokenizer_config.json").exists():  # the base's template would win over its own
+        files = {name: file for name, file in files.items() if "chat_template" not in name}
+    own = (folder / name.split("/")[0] for name in [*COMPANION_FILES, *ADAPTER_FILES])
+    files |= {file.name: file for file in own if file.exists()}
+    joined = scratch / "model"
+    joined.mkdir()
+    for name, file in files.items():
+        (joined / name).symlink_to(file.absolute())
+    return joined

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -29,12 +30,29 @@ class Job:
         with tempfile.TemporaryDirectory() as scratch:
             given, results = Path(scratch, "input.json"), Path(scratch, "output.json")
             given.write_text(json.dumps(self.ids))
-            command = ["shardwise", "run", "-n", str(self.ranks), "--", "language_model"]
+            command = ["shardwise", "run", "-n", str(self.ranks)]
+            if "finetune" in self.tasks:  # a large model's step and save take minutes
+                command += ["--shutdown-timeout", "3600"]
+            command += ["--", "language_model"]
             command += [str(self.folder.absolute()), *self.tasks, "--layout", str(self.layout)]
             yield (
                 [*command, "--input", str(given), "--output", str(results), *self.options],
                 results,
             )
+
+
+@contextmanager
+def passing_on_signals(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Leaves it to the job how to stop. Its launcher ignores a signal that reaches it twice."""
+    earlier = {
+        number: signal.signal(number, lambda number, _: process.send_signal(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 def run_tasks(
@@ -48,7 +66,10 @@ def run_tasks(
 ) -> list[Any]:
     """Runs the C++ program on `ranks` ranks, and returns each task's result."""
     with Job(folder, tasks, ids, ranks, layout, options).command() as (command, results):
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL if quiet else None)
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL if quiet else None)
+        with passing_on_signals(process):
+            if process.wait():
+                raise subprocess.CalledProcessError(process.returncode, command)
         return list(json.loads(results.read_text()))
 
 
@@ -128,7 +149,9 @@ def start_generator(job: Job, own_session: bool = False) -> Iterator[Generator]:
         )
         theirs.close()
         try:
-            yield Generator(process, ours)
+            with passing_on_signals(process):  # while it does the earlier tasks
+                generator = Generator(process, ours)
+            yield generator
         except BaseException:
             ours.shutdown(socket.SHUT_RDWR)
             with suppress(subprocess.TimeoutExpired):

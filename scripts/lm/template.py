@@ -1,6 +1,7 @@
 """Renders a model's chat template as transformers does, in Jinja2's sandbox."""
 
 import json
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -73,13 +74,19 @@ class ChatTemplate:
         except TemplateError as error:
             raise InputError(f"{self._path}: the chat template is not valid: {error}") from None
 
-    def encode(self, messages: list[Message]) -> list[int]:
-        """The tokens of the conversation, up to where the assistant's next reply starts."""
+    def render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
         try:
-            text = self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            return self._template.render(
+                messages=list(messages),
+                add_generation_prompt=add_generation_prompt,
+                tools=None,
+                documents=None,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"{self._path}: the chat template failed: {error}") from None
+
+    def encode(self, messages: list[Message]) -> list[int]:
+        """The tokens of the conversation, up to where the assistant's next reply starts."""
+        text = self.render(messages, add_generation_prompt=True)
         # The template writes the begin token itself, if the model has one.
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)

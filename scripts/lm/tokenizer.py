@@ -79,6 +79,13 @@ def stop_ids(folder: Path, tokenizer: Tokenizer) -> list[int]:
     return sorted(stops)
 
 
+def end_id(folder: Path, tokenizer: Tokenizer) -> int | None:
+    """What ends a text in training: the tokenizer's own end token, or else the model's first."""
+    own = map(tokenizer.token_to_id, token_texts(tokenizer_config(folder).get("eos_token")))
+    ids = [token for token in own if token is not None] + stop_ids(folder, tokenizer)
+    return int(ids[0]) if ids else None
+
+
 def begin_ids(folder: Path) -> list[int]:
     """What a text without a prompt starts from, as in transformers."""
     for path in [folder / "generation_config.json", folder / "config.json"]:

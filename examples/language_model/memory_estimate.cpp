@@ -1,0 +1,125 @@
+// Counts the tensors that are alive at the three moments at which a step may peak: the loss, the
+// end of backward, and the optimizer's update. It follows what the model's layers keep for
+// backward.
+
+#include "memory_estimate.h"
+
+namespace lm {
+namespace {
+
+using sw::models::Config;
+
+/// The run's sizes on the rank with the largest shards.
+struct Sizes {
+  explicit Sizes(const RunShape& run) {
+    const Config& config = run.config;
+    const auto most = [](int64_t count, int64_t ranks) {
+      const int64_t share = (count + ranks - 1) / ranks;
+      return static_cast<double>(share);
+    };
+    const int64_t ranks = run.tensor_ranks;
+    width = static_cast<double>(config.width);
+    blocks = static_cast<double>(config.blocks);
+    queries = most(config.heads, ranks) * static_cast<double>(config.head_width);
+    keys = most(config.key_value_heads * config.head_width, ranks);
+    hidden = most(config.hidden, ranks);
+    vocabulary = most(config.vocabulary, ranks);
+    tokens = most(run.rows, run.data_ranks) * static_cast<double>(run.length);
+    element = static_cast<double>(at::elementSize(run.options.dtype));
+    residual = run.options.sequence_parallel ? width / static_cast<double>(ranks) : width;
+    table = vocabulary * width;
+    in_blocks = blocks * width * (2 * queries + 2 * keys + (config.gated ? 3 : 2) * hidden);
+    matrices = in_blocks + (config.tied ? 1 : 2) * table +
+               (config.rope ? 0 : static_cast<double>(config.context) * width);
+  }
+
+  double width, blocks, queries, keys, hidden, vocabulary, tokens;
+  double element;                     // bytes
+  double residual;                    // a token's share of the values between layers
+  double table, in_blocks, matrices;  // values
+};
+
+/// What one block keeps for backward, for each token.
+double block_bytes(const RunShape& run, const Sizes& n) {
+  const Config& config = run.config;
+  const bool is_frozen = run.adapter_values > 0;
+  const double layer_input = run.options.int8 ? 4 : n.element;
+  const double norm =
+      config.norm == sw::models::NormType::Layer ? n.element : 4 + (is_frozen ? 0 : n.element);
+  const double heads = n.queries + n.keys;
+  double bytes = n.residual * (2 * layer_input + (config.output_norms ? 4 : 2) * norm);
+  bytes += n.element * (heads + n.keys + (config.rope ? heads : 0) + n.queries);
+  if (config.head_norms) bytes += heads * norm;
+  const double before_down = !config.gated ? 1 : config.activation == "silu" ? 2 : 3;
+  bytes += n.hidden * (before_down * n.element + layer_input);
+  return bytes + (run.options.dropout > 0 ? 2 * n.residual : 0);
+}
+
+double logits_bytes(const RunShape& run, const Sizes& n) {
+  if (run.config.logit_cap) return 5 * 4 * n.tokens * n.vocabulary;  // the loss is not fused
+  const double rows = std::min(n.tokens, std::max(256.0, (1 << 22) / n.vocabulary));
+  return rows * n.vocabulary * (n.element == 4 || run.options.int8 ? 4 : 6);
+}
+
+}  // namespace
+
+MemoryEstimate estimate_memory(const RunShape& run) {
+  const Sizes n(run);
+  const auto from_stage = [&](int64_t stage) {
+    return run.zero >= stage ? 1 / static_cast<double>(run.data_ranks) : 1;
+  };
+  const bool is_frozen = run.adapter_values > 0;
+  const bool gathers = run.zero >= 2 && run.data_ranks > 1;
+  const double stored = run.options.int8 ? 1 : n.element;
+  const double gradient = run.accumulates ? 4 : n.element;
+  // One of an adapter's two factors is split over the tensor ranks.
+  const double adapters =
+      static_cast<double>(run.adapter_values) * (1 + 1 / static_cast<double>(run.tensor_ranks)) / 2;
+  const double weights = n.matrices * stored * from_stage(2) + 4 * adapters;
+  const double gradients = is_frozen ? 4 * adapters : n.matrices * gradient * from_stage(2);
+  // Stage 1 leaves most adapters whole, since they are small.
+  const double state =
+      is_frozen ? 8 * adapters : n.matrices * (n.element == 4 ? 8 : 12) * from_stage(1);
+  const double earlier_state = run.has_later_steps ? state : 0;
+
+  const double block = n.tokens * block_bytes(run, n);
+  double at_loss = run.options.recompute
+                       ? n.blocks * n.tokens * n.residual * n.element + 1.5 * block
+                       : (n.blocks + 0.5) * block;
+  at_loss += logits_bytes(run, n) + (gathers ? n.table * stored : 0);
+  if (gathers && run.zero == 2 && !run.options.recompute) at_loss += n.in_blocks * stored;
+  // The head's gradient is summed in float32, and then rounded or reduce-scattered.
+  const double head = is_frozen ? 0
+                                : n.table * (4 + (gathers        ? 4 * from_stage(2)
+                                                  : gradient < 4 ? 2
+                                                                 : 0));
+  // A second gradient of the table is added to the head's, or to the earlier micro-batches'.
+  const double tables = (run.config.tied ? 1 : 0) + (run.accumulates ? 1 : 0);
+  const double at_end = block + (is_frozen ? 0 : tables * n.table * gradient * from_stage(2));
+  const double at_update = is_frozen || n.element == 4 ? 0 : 8 * n.table * from_stage(1);
+  return std::ranges::max(
+      {MemoryEstimate{weights, (run.accumulates ? gradients : 0) + head, earlier_state, at_loss},
+       MemoryEstimate{weights, gradients, earlier_state, at_end},
+       MemoryEstimate{weights, gradients, state + at_update, 0}},
+      {}, &MemoryEstimate::total);
+}
+
+int64_t count_adapter_values(const Config& config, const std::vector<sw::LoraEntry>& plan) {
+  const int64_t queries = config.heads * config.head_width;
+  const int64_t keys = config.key_value_heads * config.head_width;
+  int64_t values = 0;
+  for (const sw::LoraEntry& entry : plan) {
+    const std::string& path = entry.pattern;
+    // The side of the layer that is not `width` long.
+    int64_t other = config.vocabulary;
+    if (path.ends_with("qkv"))
+      other = !entry.segment ? queries + 2 * keys : entry.segment == 0 ? queries : keys;
+    if (path.ends_with("out")) other = queries;
+    if (path.ends_with("up")) other = config.hidden * (config.gated && !entry.segment ? 2 : 1);
+    if (path.ends_with("down")) other = config.hidden;
+    values += entry.rank * (config.width + other);
+  }
+  return values;
+}
+
+}  // namespace lm

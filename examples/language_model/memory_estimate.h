@@ -1,0 +1,34 @@
+#pragma once
+
+#include "settings.h"
+
+namespace lm {
+
+/// All that the memory of a fine-tuning run depends on.
+struct RunShape {
+  sw::models::Config config;
+  sw::models::ModelOptions options;
+  int64_t tensor_ranks;
+  int64_t data_ranks;
+  int64_t zero;
+  /// The adapters' values. If there are any, all else is frozen.
+  int64_t adapter_values;
+  int64_t rows;    // of a micro-batch, on all ranks together
+  int64_t length;  // of the longest row
+  bool accumulates;
+  bool has_later_steps;  // or else the optimizer's state never exists beside the activations
+};
+
+/// The bytes of a rank's tensors at their peak.
+struct MemoryEstimate {
+  double weights, gradients, optimizer, activations;
+  double total() const { return weights + gradients + optimizer + activations; }
+};
+
+MemoryEstimate estimate_memory(const RunShape& run);
+
+/// How many values the adapters of `plan` have.
+int64_t count_adapter_values(const sw::models::Config& config,
+                             const std::vector<sw::LoraEntry>& plan);
+
+}  // namespace lm
