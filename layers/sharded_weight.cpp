@@ -125,7 +125,7 @@ at::Tensor ShardedWeight::gathered(const at::Tensor& weight) const {
 }
 
 void ShardedWeight::shard(Split split, const at::Tensor& weight, const at::Tensor& bias) {
-  if (data_shard_) throw ConfigError("the layer is split over `data`; call fully_shard last");
+  if (data_shard_) throw ConfigError("the layer is split over `data`; call fully_shard after this");
   check_not_summed_over(weight, split.group);
   split_ = std::move(split);
   keep_shard(weight, split_);

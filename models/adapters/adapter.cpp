@@ -29,6 +29,16 @@ std::map<std::string, LinearBase*> linear_layers(const CausalLM& model) {
   return layers;
 }
 
+/// Whether this rank's rows of the head are those of `whole`, as far as 16 or 8 bits can tell.
+bool has_weight(const LinearBase& head, const Tensor& whole) {
+  const Tensor theirs =
+      local_part(whole, head.placements().at("weight")).to(head.weight.device(), at::kFloat);
+  const Tensor ours = head.weight.detach().to(at::kFloat);
+  if (!head.weight_scale.defined()) return ours.allclose(theirs, 0x1p-7, 1e-6);
+  const Tensor steps = head.weight_scale.unsqueeze(1);
+  return (ours * steps - theirs).abs_().le(1.5 * steps).all().item<bool>();
+}
+
 /// Throws unless the file has exactly the tensors that the config calls for.
 void check_tensors(Tensors left, const std::vector<AdaptedTarget>& adapted, const CausalLM& model,
                    const fs::path& file) {
@@ -49,15 +59,18 @@ void check_tensors(Tensors left, const std::vector<AdaptedTarget>& adapted, cons
     take(target.tensor_name("lora_A"), {rank, target.in_features});
     take(target.tensor_name("lora_B"), {target.rows(), rank});
   }
-  if (left.contains(kHeadWeight) && !model->head->weight_scale.defined()) {
+  if (left.contains(kHeadWeight)) {
+    const Tensor weight = left.at(kHeadWeight);
     take(kHeadWeight, {model->config.vocabulary, model->config.width});
+    if (!has_weight(*model->head, weight))
+      refuse("`", kHeadWeight, "` is not the model's own, and an adapter cannot replace a weight");
   }
   if (left.empty()) return;
   const std::string& name = left.begin()->first;
   refuse("`", name, "` is not supported: ",
-         name.find("lora_embedding") != std::string::npos ? "only Linear layers take adapters"
-         : name == kHeadWeight ? "it would replace an int8 weight"
-                               : "it is no A or B of the layers in `target_modules`");
+         name.find("lora_embedding") != std::string::npos
+             ? "only Linear layers take adapters"
+             : "it is no A or B of the layers in `target_modules`");
 }
 
 /// Adds a target's A and B to `tensors`, from the whole `lora_a` and `lora_b` of its layer. Returns
@@ -129,10 +142,6 @@ void load_adapter(const fs::path& folder, CausalLM& model) {
     auto placements = layer.placements();
     layer.lora_a.copy_(local_part(at::cat(as), placements["lora_a"]));
     layer.lora_b.copy_(local_part(b, placements["lora_b"]));
-  }
-  if (tensors.contains(kHeadWeight)) {
-    model->head->weight.copy_(
-        local_part(tensors.at(kHeadWeight), model->head->placements().at("weight")));
   }
   if (has_dropout) model->config.dropout_keys.emplace_back("lora_dropout");
 }

@@ -29,8 +29,9 @@ std::vector<LoraEntry> adapter_plan(const Config& config, const AdapterOptions& 
 bool has_adapter(const CausalLM& model);
 
 /// Adds the adapter in a folder that PEFT or `save_adapter` wrote, and freezes the rest of the
-/// model. All ranks call it. Every key of adapter_config.json is obeyed, or refused by name with a
-/// `ConfigError`, except that `lora_dropout` is only added to the config's `dropout_keys`.
+/// model. All ranks call it. A key of adapter_config.json that would change the logits is obeyed,
+/// or refused by name with a `ConfigError`. It is up to you that `model` is the base that the file
+/// names. A `lora_dropout` is only added to the config's `dropout_keys`.
 void load_adapter(const std::filesystem::path& folder, CausalLM& model);
 
 /// Writes the model's adapter as PEFT saves one. `base_model` is the hub's name for the model, or

@@ -22,7 +22,8 @@ std::filesystem::path base_folder(const std::filesystem::path& folder);
 /// `from_pretrained` can read the int8 weights of an int8 model.
 ///
 /// Of a model with an adapter, it writes only the adapter and the tokenizer, as PEFT does. Those
-/// name `base_model` as their base or, if that is empty, the model in `source`.
+/// name `base_model` as their base or, if that is empty, the model in `source`. So after
+/// `merge_lora`, save the merged model before you add another adapter, and name that.
 void save_pretrained(const std::filesystem::path& folder, const CausalLM& model,
                      const ProcessGroupManager& groups, const std::filesystem::path& source,
                      const std::string& base_model = {});

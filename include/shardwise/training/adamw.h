@@ -41,8 +41,8 @@ class AdamW : public torch::optim::AdamW {
   /// From parameters or parameter groups, and `torch::optim::AdamWOptions`.
   using torch::optim::AdamW::AdamW;
 
-  /// ZeRO's stage 1: each data rank keeps the state of only its own rows of each parameter. `step`
-  /// then updates those rows and all-gathers them, so all ranks must call it. Small parameters, and
+  /// ZeRO's stage 1: each data rank keeps the state of only its own slice of each parameter. `step`
+  /// then updates that slice and all-gathers it, so all ranks must call it. Small parameters, and
   /// those that `fully_shard` has split, are left as they are. With `zero: 0` this does nothing.
   void shard_state(ModuleRef model, const ProcessGroupManager& groups);
   /// How `shard_state` has divided the state of this rank's `parameter`, if it has.
