@@ -66,12 +66,13 @@ if(TARGET hwy::hwy)
   add_suite_with_kernels(portable)
 endif()
 add_rank_tests(layers/model
-  initial_values_test.cpp model_state_test.cpp parallelize_test.cpp quantize_test.cpp
+  initial_values_test.cpp lora_test.cpp model_state_test.cpp parallelize_test.cpp quantize_test.cpp
   shared_weights_test.cpp)
 
-add_rank_tests(training layouts_test.cpp recompute_test.cpp step_cost_test.cpp)
+add_rank_tests(training layouts_test.cpp recompute_test.cpp step_cost_test.cpp zero_test.cpp)
 add_tensor_tests(training recompute_property_test.cpp)
-add_rank_tests(training/data_parallel gradients_test.cpp sampler_test.cpp steps_test.cpp)
+add_rank_tests(training/data_parallel
+  float32_gradients_test.cpp gradients_test.cpp sampler_test.cpp steps_test.cpp)
 add_plain_tests(training/data_parallel pytorch_ddp_test.cpp LABEL pytorch)
 add_rank_tests(training/optim adamw_test.cpp clip_test.cpp)
 add_rank_tests(training/checkpoint
@@ -82,7 +83,7 @@ add_suite(training/checkpoint stress "Stress.*" LABEL stress)
 add_python_test(training/checkpoint open_checkpoint.py LABEL transformers)
 add_rank_tests(training/verify verify_test.cpp)
 
-add_rank_tests(models decoder_test.cpp generate_test.cpp)
+add_rank_tests(models decoder_test.cpp generate_test.cpp memory_saving_test.cpp)
 target_link_libraries(models_ranks PUBLIC shardwise::models)
 add_executable(answer_for_folders models/answer_for_folders.cpp)
 use_tensors(answer_for_folders)
@@ -98,9 +99,11 @@ if(SHARDWISE_BUILD_EXAMPLES)
   add_plain_tests(examples demo_test.cpp programs_test.cpp)
   add_suite(examples torchrun "Torchrun.*" LABEL pytorch)
   add_suite(examples mpirun "Mpirun.*" LABEL mpirun)
+  add_python_test(examples model_adapters_test.py LABEL transformers)
   add_python_test(examples model_answers_test.py LABEL transformers)
   add_python_test(examples model_chat_test.py LABEL transformers)
   add_python_test(examples model_finetuning_test.py LABEL transformers SLOW)
+  add_python_test(examples model_training_data_test.py LABEL transformers)
   add_python_test(examples model_inputs_test.py LABEL transformers)
   add_to_check(examples contrastive demo language_model tiles)
 else()

@@ -119,6 +119,9 @@ TEST(Layout, MistakesGetLineAndRemedy) {
   EXPECT_THAT(on_line_3("backend: mpi"), Mentions("`mpi`", "gloo"));
   EXPECT_THAT(on_line_3("device: cuda:-1"), Mentions("cuda:N"));
   EXPECT_THAT(on_line_3("timeout_seconds: 0"), Mentions("above 0"));
+  EXPECT_THAT(on_line_3("zero: 4"), Mentions("0, 1, 2 or 3"));
+  EXPECT_THAT(on_line_3("zero: true"), Mentions("0, 1, 2 or 3"));
+  EXPECT_THAT(on_line_3("zero_stage: 1"), Mentions("calls this `zero`"));
   EXPECT_THAT(on_line_3("check_calls: maybe"), Mentions("true or false"));
   EXPECT_THAT(on_line_3("axes: {Tensor: 2}"), Mentions("already taken"));
   EXPECT_THAT(on_line_3("groups: {g: [h]}"), Mentions("`h`", "not an axis"));

@@ -75,7 +75,7 @@ class ModelInputs(TinyModels):
                 self.assert_refused(self.program(*line.split()), f"{name} has no effect")
         self.assert_refused(self.program("finetune", "--export", ""), "--export: the path is empty")
         self.assert_refused(self.program("finetune", "--dtype=float16"), "no loss scaling")
-        self.assert_refused(self.program("finetune", "--int8"), "--int8 freezes the weights")
+        self.assert_refused(self.program("verify", "--int8"), "--int8 freezes the weights")
         # The model does not exist, so these come before the download.
         for name in ["--text", "--export"]:
             done = self.script("generate", "--prompt=a", name, "X", model="no/model")
@@ -101,11 +101,6 @@ class ModelInputs(TinyModels):
         )
         self.assertEqual(plain[0], beside[0])
         self.assertNotEqual(plain[1], beside[1])
-
-    def test_an_adapter_is_refused(self):
-        (self.folder / "adapter_config.json").write_text("{}")
-        self.assert_refused(self.program("score"), "adapter_config.json: adapters are not")
-        self.assertIn("adapter_config.json: adapters", self.script("generate", "--prompt=a").stderr)
 
     def test_files_as_people_save_them(self):
         self.save_gpt2()

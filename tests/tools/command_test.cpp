@@ -126,6 +126,15 @@ TEST(RunCommand, AStoppedRankIsWokenToEnd) {
   }
 }
 
+TEST(RunCommand, ARankThatIgnoresASignalIsKilledAfterTheShutdownTimeout) {
+  auto command = launched(1, script("trap '' TERM; echo ready; while :; do sleep 1; done"));
+  command.insert(std::ranges::find(command, "run") + 1, "--shutdown-timeout=0.2");
+  Process job(command);
+  job.await_output("ready");
+  job.signal(SIGTERM);
+  EXPECT_EQ(job.finish(20).code, 128 + SIGTERM);
+}
+
 TEST(RunCommand, ASecondSignalKillsButAnEchoOfTheFirstDoesNot) {
   Process job(
       launched(1, script("trap 'sleep 1; echo saved' INT; echo ready; while :; do sleep 1; done")));

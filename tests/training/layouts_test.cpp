@@ -14,12 +14,15 @@ struct Sizes {
   int64_t vocabulary, width, hidden, length, batch;
 };
 
-/// The features that a run uses. Each is drawn at random, except `ddp`, which takes both values.
+/// The features that a run uses. Each is drawn at random, except `ddp` and `zero`, which take all
+/// their values.
 /// A draw of `kernels` adds a run, so every layout also meets float64's tolerance.
 struct Switches {
   bool ddp, initialize, dropout, recompute, same_graph;
   bool int8;     // for the two Linear layers
   bool kernels;  // float32, at widths that reach the CPU kernels; otherwise float64
+  bool lora;     // on the two Linear layers
+  int64_t zero;  // from 1, the optimizer is AdamW; otherwise SGD with momentum
 };
 
 /// Stock modules only, except for the dropout, whose mask is our own.
@@ -37,7 +40,12 @@ struct Twin : nn::Module {
   /// The sum of the losses of the tokens whose target is not -100.
   Tensor loss_sum(const Tensor& ids, const Tensor& targets) {
     Tensor x = tokens(ids);
-    x = x + drop(down(torch::gelu(up(norm(x)) + position, "tanh")));
+    const auto apply = [](nn::Linear& layer, const Tensor& input) {
+      const auto own = layer->named_parameters();
+      if (!own.contains("lora_a")) return layer(input);
+      return layer(input) + 1.5 * torch::linear(torch::linear(input, own["lora_a"]), own["lora_b"]);
+    };
+    x = x + drop(apply(down, torch::gelu(apply(up, norm(x)) + position, "tanh")));
     x = statistics(x.transpose(1, 2)).transpose(1, 2);
     const Tensor logits = torch::linear(x * scale, tokens->weight);
     return torch::cross_entropy_loss(logits.flatten(0, 1), targets.flatten(), {},
@@ -103,7 +111,7 @@ struct Parallel : nn::Module, sw::Sharded {
   Tensor position, scale;
 };
 
-/// Ten steps of SGD with momentum, clipping and two micro-batches, side by side with the twin.
+/// Ten steps with clipping and two micro-batches, side by side with the twin.
 void train_both(const sw::ProcessGroupManager& groups, const Sizes& n, const Switches& use) {
   torch::manual_seed(1);
   Twin twin(n, use);
@@ -126,6 +134,19 @@ void train_both(const sw::ProcessGroupManager& groups, const Sizes& n, const Swi
       weight.set_requires_grad(false).set_data(codes * scales.to(torch::kDouble));
     }
   }
+  sw::fully_shard(model, groups);
+  if (use.lora) {
+    torch::manual_seed(3);
+    sw::add_lora(model, {{"up", 2, 3}, {"down", 2, 3}});
+    torch::manual_seed(3);
+    for (const Tensor& parameter : twin.parameters()) parameter.set_requires_grad(false);
+    for (nn::Linear layer : {twin.up, twin.down}) {
+      layer->register_parameter(
+          "lora_a",
+          nn::init::kaiming_uniform_(torch::empty({2, layer->weight.size(1)}), std::sqrt(5)));
+      layer->register_parameter("lora_b", torch::zeros({layer->weight.size(0), 2}));
+    }
+  }
   twin.to(groups.device(), torch::kDouble);
   model.to(groups.device(), use.kernels ? torch::kFloat : torch::kDouble);
   const auto is_right = [&](const Tensor& ours, const Tensor& exact) {
@@ -139,8 +160,16 @@ void train_both(const sw::ProcessGroupManager& groups, const Sizes& n, const Swi
                 sw::DistributedDataParallelOptions().bucket_bytes(200).same_graph(use.same_graph));
   }
   const auto options = torch::optim::SGDOptions(0.1).momentum(0.5);
-  torch::optim::SGD twin_optimizer(twin.parameters(), options);
-  torch::optim::SGD optimizer(sw::parameters(model), options);
+  torch::optim::SGD twin_sgd(twin.parameters(), options);
+  torch::optim::SGD sgd(sw::parameters(model), options);
+  // With a large eps, the update still shows a wrong scale of the gradient.
+  const auto adam_options = torch::optim::AdamWOptions(0.02).eps(0.1);
+  torch::optim::AdamW twin_adam(twin.parameters(), adam_options);
+  sw::AdamW adam(sw::parameters(model), adam_options);
+  adam.shard_state(model, groups);
+  using Optimizer = torch::optim::Optimizer;
+  Optimizer& twin_optimizer = use.zero > 0 ? static_cast<Optimizer&>(twin_adam) : twin_sgd;
+  Optimizer& optimizer = use.zero > 0 ? static_cast<Optimizer&>(adam) : sgd;
   const auto mine = [&](const Tensor& x) {
     return sw::split_to(sw::split_to(x, 0, groups.data()), 1, groups.group("h"));
   };
@@ -198,27 +227,33 @@ TEST(EveryLayout, TrainsToTheOneProcessParameters) {
   for (int data = 1; data <= ranks; ++data) {
     for (int tensor = 1; tensor <= ranks; ++tensor) {
       if (ranks % (data * tensor) != 0) continue;
-      const std::string yaml = c10::str("{data: ", data, ", tensor: ", tensor,
-                                        ", axes: {h: auto}, groups: {batch: [data, h]}}");
-      const sw::ProcessGroupManager groups(test_layout(yaml));
       // Except on shm, a group of many ranks on a few cores is slow, so ./run stress takes those.
       const int widest = std::max({data, tensor, ranks / (data * tensor)});
-      const bool is_slow = ranks > 4 && widest > 3 && groups.world().backend() != "shm";
-      for (const bool ddp : {false, true}) {
+      const bool is_slow = ranks > 4 && widest > 3 && world().backend() != "shm";
+      const int64_t first_with_ddp = between(0, 1);
+      for (int64_t run = 0; run < (data > 1 ? 4 : 2); ++run) {
+        const bool ddp = (run + first_with_ddp) % 2 == 0;
+        const int64_t zero = data > 1 ? run : 0;
+        const std::string yaml = c10::str("{data: ", data, ", tensor: ", tensor, ", zero: ", zero,
+                                          ", axes: {h: auto}, groups: {batch: [data, h]}}");
         Switches use{ddp,
                      between(0, 1) == 1,
                      between(0, 1) == 1,
                      between(0, 1) == 1,
                      between(0, 1) == 1,
                      between(0, 3) == 0,
-                     between(0, 2) == 0};
+                     between(0, 2) == 0,
+                     between(0, 2) == 0,
+                     zero};
         // Small enough that some ranks get no samples, tokens or hidden units.
         Sizes n{between(3, 11), between(3, 6), between(1, 13), between(3, 9), between(2, 9)};
-        SCOPED_TRACE(c10::str(yaml, " ddp ", ddp, " initialize ", use.initialize, " dropout ",
-                              use.dropout, " recompute ", use.recompute, " same_graph ",
-                              use.same_graph, " int8 ", use.int8, " hidden ", n.hidden, " length ",
-                              n.length, " batch ", n.batch));
+        if (zero == 1) n.hidden += 5500;  // stage 1 leaves small parameters alone
+        SCOPED_TRACE(c10::str(yaml, " ddp ", ddp, " lora ", use.lora, " initialize ",
+                              use.initialize, " dropout ", use.dropout, " recompute ",
+                              use.recompute, " same_graph ", use.same_graph, " int8 ", use.int8,
+                              " hidden ", n.hidden, " length ", n.length, " batch ", n.batch));
         if (is_slow && !is_stress_run()) continue;
+        const sw::ProcessGroupManager groups(test_layout(yaml));
         const bool adds_float32 = std::exchange(use.kernels, false);
         train_both(groups, n, use);
         if (!adds_float32) continue;

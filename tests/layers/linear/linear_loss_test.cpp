@@ -74,7 +74,7 @@ TEST_P(LinearLoss, EqualsTheStockLayerAndLossWithEveryOption) {
 }
 
 TEST_P(LinearLoss, WorksThroughManyTokensInPieces) {
-  build(int64_t{16'400} * size, 87);  // 261 tokens, where a piece has at most 256
+  build(int64_t{16'400} * size, 150);  // 450 tokens, most with a target; a piece has at most 256
   const int64_t before = group.counters().calls;
   ours(Options());
   EXPECT_EQ(group.counters().calls - before, size > 1 ? 2 : 0);

@@ -33,4 +33,12 @@ TEST(ClipRuns, KeepsExactlyTheIndicesInEverySlice) {
   }
 }
 
+TEST(Runs, ANestedRunMaySpanTwoSegments) {
+  // A shard of the indices 2, 3 and 10, 11, 12, of which an inner split takes the middle three.
+  const auto runs = shardwise::detail::nest_runs({{2, 0, 2}, {10, 2, 3}}, {{1, 0, 3}});
+  ASSERT_EQ(runs.size(), 2U);
+  EXPECT_EQ(std::tuple(runs[0].whole, runs[0].local, runs[0].length), std::tuple(3, 0, 1));
+  EXPECT_EQ(std::tuple(runs[1].whole, runs[1].local, runs[1].length), std::tuple(10, 1, 2));
+}
+
 }  // namespace
