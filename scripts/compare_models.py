@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from check_finetuning import MEMORY_RUNS, check_lora_run, check_memory_estimates
 from lm.folder import model_folder, read_text
 from lm.job import DEFAULT_LAYOUT, run_tasks
 from lm.tokenizer import load_tokenizer
@@ -177,9 +178,10 @@ def main() -> None:
         ways: list[list[str]] = [[], ["--sequence-parallel"]]
         passed &= compare(folder, ids, itertools.product([1, 2, 3, 4], [DEFAULT_LAYOUT], ways))
         if name == MODELS[0]:
-            passed &= check_memory(folder)
+            passed &= check_memory(folder) & check_memory_estimates(name, MEMORY_RUNS[2::3])
         if name == MODELS[1]:
-            passed &= check_chat(folder) & check_int8(folder)
+            passed &= check_chat(folder) & check_int8(folder) & check_lora_run(name)
+            passed &= check_memory_estimates(name, MEMORY_RUNS)
     raise SystemExit(0 if passed else "A limit was missed.")
 
 
