@@ -20,6 +20,7 @@ add_library(shardwise_models SHARED
   generate.cpp
   kv_cache.cpp
   pretrained.cpp
+  rms_norm.cpp
   rotary.cpp
   sampling.cpp)
 add_library(shardwise::models ALIAS shardwise_models)

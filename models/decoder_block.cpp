@@ -1,9 +1,9 @@
 #include "shardwise/models/decoder_block.h"
 
 #include <ATen/ATen.h>
-#include <ATen/OpMathType.h>
 
 #include "gated_silu.h"
+#include "rms_norm.h"
 #include "rotary.h"
 #include "shardwise/errors.h"
 #include "shardwise/layers/activations.h"
@@ -48,11 +48,7 @@ NormImpl::NormImpl(const Config& config, int64_t width)
 
 Tensor NormImpl::forward(const Tensor& x) const {
   if (options.centers) return at::layer_norm(x, weight.sizes(), weight, bias, options.epsilon);
-  const Tensor wide = x.to(at::toOpMathType(x.scalar_type()));
-  const Tensor unit = wide * (wide.square().mean(-1, true) + options.epsilon).rsqrt();
-  // As in transformers, Llama rounds before it scales, and Gemma after.
-  if (options.weight_offset == 0) return weight * unit.to(x.dtype());
-  return (unit * (weight.to(wide.dtype()) + options.weight_offset)).to(x.dtype());
+  return detail::rms_norm(x, weight, options);
 }
 
 LocalHeads::LocalHeads(const Config& config, const Group& tensor)

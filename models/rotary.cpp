@@ -1,8 +1,11 @@
 #include "rotary.h"
 
 #include <ATen/ATen.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 #include <numbers>
+
+#include "row_kernels.h"
 
 namespace shardwise::models::detail {
 namespace {
@@ -25,6 +28,26 @@ at::Tensor kept_share(const Rope& rope, const at::Tensor& frequencies) {
   const at::Tensor index = at::arange(frequencies.numel(), frequencies.options());
   return 1 - ((index - first) / (last == first ? 0.001 : last - first)).clamp(0, 1);
 }
+
+/// One pass over the heads. Backward turns the gradient back by the same angles.
+struct Rotate : torch::autograd::Function<Rotate> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& x,
+                            const Rotation& rotation) {
+    context->save_for_backward({rotation.cos, rotation.sin});
+    at::Tensor out = at::empty_permuted(x.sizes(), {0, 2, 1, 3}, x.options()).copy_(x);
+    for (int64_t row = 0; row < x.size(0); ++row) {
+      inference::rotate(out[row].transpose(0, 1).view({x.size(2), -1}), rotation.cos, rotation.sin,
+                        x.size(3));
+    }
+    return out;
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    const auto angles = context->get_saved_variables();
+    return {rotate(gradients[0], {angles[0], -angles[1]}), at::Tensor()};
+  }
+};
 
 }  // namespace
 
@@ -50,6 +73,7 @@ Rotation rotation_at(const at::Tensor& positions, const at::Tensor& frequencies,
 
 at::Tensor rotate(const at::Tensor& x, const Rotation& rotation) {
   if (!rotation.cos.defined()) return x;
+  if (suits_row_kernels(x) && suits_row_kernels(rotation.cos)) return Rotate::apply(x, rotation);
   const int64_t half = rotation.cos.size(1);
   const auto parts = x.split_with_sizes({half, half, x.size(-1) - 2 * half}, -1);
   const at::Tensor cos = rotation.cos.to(x.dtype()), sin = rotation.sin.to(x.dtype());

@@ -16,7 +16,8 @@ at::Tensor frequencies_of(const Rope& rope, bool takes_long_factors, c10::Device
 /// `frequencies` is one row for all of `positions`, or one for each.
 Rotation rotation_at(const at::Tensor& positions, const at::Tensor& frequencies, const Rope& rope);
 
-/// Rotates the heads in the last dimension of `[..., tokens, width]`. It is differentiable.
+/// Rotates the heads in the last dimension of `[batch, heads, tokens, width]`. It is
+/// differentiable.
 at::Tensor rotate(const at::Tensor& x, const Rotation& rotation);
 
 }  // namespace shardwise::models::detail

@@ -44,8 +44,9 @@ double block_bytes(const RunShape& run, const Sizes& n) {
   const Config& config = run.config;
   const bool is_frozen = run.adapter_values > 0;
   const double layer_input = run.options.int8 ? 4 : n.element;
-  const double norm =
-      config.norm == sw::models::NormType::Layer ? n.element : 4 + (is_frozen ? 0 : n.element);
+  const double norm = config.norm == sw::models::NormType::Layer
+                          ? n.element
+                          : 4 + (is_frozen || n.element == 4 ? 0 : n.element);
   const double heads = n.queries + n.keys;
   double bytes = n.residual * (2 * layer_input + (config.output_norms ? 4 : 2) * norm);
   bytes += n.element * (heads + n.keys + (config.rope ? heads : 0) + n.queries);
