@@ -8,6 +8,7 @@ from pathlib import Path
 from .implementations import Setup, is_installed
 from .job import LORA_PEER, PRODUCTS, ZERO_1_PEER, ZERO_3_PEER, Implementation, Request
 from .suites import STEP, Suite, Table, run, with_memory
+from .timing import Comparison
 
 LORA_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS_A_RANK = 2
@@ -81,25 +82,41 @@ def lora(setup: Setup, rounds: int) -> Iterator[Table]:
     yield "a LoRA step of SmolLM2-135M", [replace(comparison, shows_total_memory=True)]
 
 
-def zero_and_lora_tuned(setup: Setup, rounds: int) -> Iterator[Table]:
-    if setup.device != "cpu" or not is_installed("peft"):
-        print("The suite `zero-and-lora-tuned` is left out: it needs the CPU, and PEFT.\n")
+def against_tuned(
+    setup: Setup, ours: Implementation, peer: str, request: Request, rounds: int
+) -> list[Comparison]:
+    """One variant at a time, since together they would need over 20 GB."""
+    comparisons = []
+    for products in PRODUCTS:
+        tuned = setup.fastest_python(f"Tuned {peer}, {products}", in_one_process=peer == LORA_PEER)
+        comparisons += run([ours, tuned], {f"with {products}": request}, rounds)
+    return comparisons
+
+
+def zero_tuned(setup: Setup, rounds: int) -> Iterator[Table]:
+    if setup.device != "cpu":
+        print("The suite `zero-tuned` is left out: its peers are tuned for the CPU.\n")
         return
     (step,) = step_on(setup).values()
+    for stage, peer in [(1, ZERO_1_PEER), (3, ZERO_3_PEER)]:
+        yield (
+            f"a GPT-2 step, ZeRO stage {stage}, against tuned PyTorch",
+            against_tuned(setup, at_stage(setup, stage), peer, step, rounds),
+        )
+
+
+def lora_tuned(setup: Setup, rounds: int) -> Iterator[Table]:
+    if setup.device != "cpu" or not is_installed("peft"):
+        print("The suite `lora-tuned` is left out: it needs the CPU, and PEFT.\n")
+        return
     with tempfile.TemporaryDirectory() as folder:
-        for title, ours, peer, request in [
-            ("a GPT-2 step, ZeRO stage 1", at_stage(setup, 1), ZERO_1_PEER, step),
-            ("a GPT-2 step, ZeRO stage 3", at_stage(setup, 3), ZERO_3_PEER, step),
-            ("a LoRA step of SmolLM2-135M", setup.ours(), LORA_PEER, lora_request(Path(folder))),
-        ]:
-            comparisons = []
-            for products in PRODUCTS:  # one at a time, since together they would need over 20 GB
-                tuned = setup.fastest_python(f"Tuned {peer}, {products}", peer == LORA_PEER)
-                comparisons += run([ours, tuned], {f"with {products}": request}, rounds)
-            yield f"{title}, against tuned PyTorch", comparisons
+        comparisons = against_tuned(
+            setup, setup.ours(), LORA_PEER, lora_request(Path(folder)), rounds
+        )
+    yield "a LoRA step of SmolLM2-135M, against tuned PyTorch", comparisons
 
 
 MEMORY_SUITES: dict[str, Suite] = {
     suite.__name__.replace("_", "-"): suite
-    for suite in (zero, zero_ranks, lora, zero_and_lora_tuned)
+    for suite in (zero, zero_tuned, zero_ranks, lora, lora_tuned)
 }
