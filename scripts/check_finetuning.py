@@ -19,7 +19,7 @@ from lm.tokenizer import load_tokenizer
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPT = [sys.executable, str(ROOT / "scripts/language_model.py")]
 MAX_ESTIMATE_ERROR = 0.15
-# Each has a layout of configs/, and the options for 4 rows of 512 tokens on 2 ranks.
+# Each has a layout of configs/, and the options for 4 rows of 256 tokens on 2 ranks.
 MEMORY_RUNS = [
     ("tensor_all", ""),
     ("data_all", ""),
@@ -88,11 +88,10 @@ def check_memory_estimates(model: str, runs: list[tuple[str, str]]) -> bool:
     passed = True
     for layout, options in runs:
         command = [*SCRIPT, "finetune", model, f"--text={ROOT}/docs/guide.md", "--steps=2"]
-        command += ["--window=512", f"--layout={ROOT}/configs/{layout}.yaml", *options.split()]
+        command += ["--window=256", f"--layout={ROOT}/configs/{layout}.yaml", *options.split()]
         output = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
         estimate, peak = map(float, re.findall(r"(?:about|at most) ([\d.]+) GB", output))
-        speed = re.findall(r"(\d+) tokens a second", output)[-1]
         error = estimate / peak - 1
         text = f"{layout:10} {options:33} {peak:.2f} GB a rank, estimate {error:+4.0%}"
-        passed &= report(f"{text}, {speed} tokens a second", abs(error) <= MAX_ESTIMATE_ERROR)
+        passed &= report(text, abs(error) <= MAX_ESTIMATE_ERROR)
     return passed

@@ -27,33 +27,38 @@ Dataset Dataset::from_file(const std::filesystem::path& path, const std::string&
   // The ranks of a host share its pages.
   data.tokens_ = at::from_file(path.string(), /*shared=*/false, total, at::kInt);
   const int32_t* values = data.tokens_.const_data_ptr<int32_t>();
+  int64_t too_long = 0;
+  std::pair<int64_t, int64_t> longest;  // of those chats: its tokens and its line
   for (int64_t start = 0, example = 0; start < total; ++example) {
     const int64_t first = start + kHeader;
     const int64_t length = first <= total ? values[start + 2] : 0;
     if (length < 2 || first + length > total) {
       throw std::runtime_error(path.string() + " is not a file of examples");
     }
-    const auto refuse = [&](const auto&... parts) {
-      throw std::runtime_error(c10::str("line ", values[start], " of ", option, parts...));
-    };
     for (const int32_t token : std::span(values + first, length)) {
       if (std::max(token, ~token) < config.vocabulary) continue;
-      refuse(" has the token ", std::max(token, ~token), ", which the model's vocabulary of ",
-             config.vocabulary, " lacks");
+      throw std::runtime_error(c10::str(
+          "line ", values[start], " of ", option, " has the token ", std::max(token, ~token),
+          ", which the model's vocabulary of ", config.vocabulary, " lacks"));
     }
     if (values[start + 1] == 0 && length - 1 > window) {
-      refuse(" is a chat of ", length - 1, " tokens, which is more than ",
-             length - 1 > config.context
-                 ? c10::str("the model's context of ", config.context, "; shorten it")
-                 : c10::str("the window of ", window, "; give --window ", length - 1,
-                            ", or shorten it"));
+      ++too_long;
+      longest = std::max(longest, {length - 1, values[start]});
     }
     for (int64_t done = 0; done < length - 1; done += window) {
       data.rows_.push_back({first + done, std::min(window, length - 1 - done), example});
     }
     start = first + length;
   }
-  return data;
+  if (too_long == 0) return data;
+  const auto [tokens, line] = longest;
+  throw std::runtime_error(c10::str(
+      "line ", line, " of ", option, " is a chat of ", tokens, " tokens",
+      too_long > 1 ? c10::str(", the longest of ", too_long, " that exceed") : ", which exceeds",
+      " the window of ", window, "; ",
+      tokens > config.context
+          ? c10::str("the model's context is ", config.context, ", so shorten it")
+          : c10::str("give --window ", tokens)));
 }
 
 Batch Dataset::batch(at::IntArrayRef rows) const {

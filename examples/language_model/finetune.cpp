@@ -100,7 +100,7 @@ FinetuneResult finetune(Model& model, const TrainingPlan& plan,
   auto& options = static_cast<torch::optim::AdamWOptions&>(optimizer.param_groups()[0].options());
   if (settings.weight_decay) options.weight_decay(*settings.weight_decay);
   if (is_first) {
-    std::printf("%ld steps of %ld rows, from %ld rows to learn and %ld to validate\n", plan.steps(),
+    std::printf("steps: %ld, batch: %ld, rows to learn: %ld, rows to validate: %ld\n", plan.steps(),
                 settings.batch, plan.training().size(),
                 plan.validation() ? plan.validation()->size() : 0);
   }
@@ -133,11 +133,15 @@ FinetuneResult finetune(Model& model, const TrainingPlan& plan,
       return result;
     }
     checkpointer.save(step + 1, progress.history());
+    if (is_first && !settings.checkpoint.empty())
+      std::printf("saved to %s\n", settings.checkpoint.c_str());
   }
   if (settings.merges) sw::merge_lora(model);
-  if (!settings.exported.empty())
+  if (!settings.exported.empty()) {
     sw::models::save_pretrained(settings.exported, model, groups, settings.folder,
                                 settings.base_model);
+    if (is_first) std::printf("exported to %s\n", settings.exported.c_str());
+  }
   print_peak_memory(groups);
   result.signal = stop.received();
   return result;

@@ -149,10 +149,10 @@ int main(int argc, char** argv) try {
   if (settings.check_only) return 0;
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
 
-  // Generation makes hardly any tensors, and the pool would keep what loading has freed.
   std::optional<sw::MemoryPool> pool;
-  if (settings.tasks != std::vector<std::string>{"generate"}) pool.emplace();
   Runner runner(settings);
+  // The pool would keep what loading frees, and generation makes hardly any tensors.
+  if (settings.tasks != std::vector<std::string>{"generate"}) pool.emplace();
   Json results = Json::array();
   for (const std::string& task : settings.tasks) {
     results.push_back(task == "generate" ? runner.generate(results)

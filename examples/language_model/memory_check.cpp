@@ -162,7 +162,7 @@ void check_memory(const sw::models::Config& config, const TrainingPlan& plan,
   const auto need = [&](const RunShape& run) {
     return estimate_memory(run).total() * (1 + kGapShare) + (on_cpu ? resident + kRuntimeBytes : 0);
   };
-  const double available = settings.memory > 0 ? static_cast<double>(settings.memory)
+  const double available = settings.memory > 0 ? settings.memory
                                                : over_ranks(available_bytes(resident, groups),
                                                             sw::ReduceOp::Min, groups);
   const RunShape run = shape_of(config, plan, settings, groups);

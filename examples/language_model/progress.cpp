@@ -6,6 +6,7 @@ namespace lm {
 
 void Progress::check_log(const std::filesystem::path& path) {
   if (path.empty()) return;
+  create_directories(absolute(path).parent_path());
   std::string start(8, '\0');
   if (is_regular_file(path) && file_size(path) > 0 &&
       (!std::ifstream(path).read(start.data(), std::ssize(start)) || start != "{\"step\":")) {
@@ -60,7 +61,7 @@ void Progress::finish_step(int64_t step, double loss, double gradient_norm, doub
 
 void Progress::add_validation(int64_t step, double loss) {
   if (!is_first_) return;
-  std::printf("validation loss %.4f after %ld steps\n", loss, step);
+  std::printf("validation loss %.4f at step %ld\n", loss, step);
   record({{"step", step}, {"validation_loss", loss}});
 }
 

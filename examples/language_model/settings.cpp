@@ -148,8 +148,16 @@ void add_finetune_options(CLI::App& app, Settings& settings) {
   add("--base-model", settings.base_model, "The name by which an exported adapter finds its model");
   add("--log", settings.log, "A file for a line of JSON a step")->check(check_path);
   add("--memory", settings.memory,
-      "What each rank may use, such as 8GB; by default, its share of what is free")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true))
+      "What each rank may use, such as 7.5GB; by default, its share of what is free")
+      ->transform(CLI::AsNumberWithUnit(
+          std::map<std::string, double>{{"mb", 1e6},
+                                        {"gb", 1e9},
+                                        {"tb", 1e12},
+                                        {"mib", 0x1p20},
+                                        {"gib", 0x1p30},
+                                        {"tib", 0x1p40}},
+          CLI::AsNumberWithUnit::UNIT_REQUIRED | CLI::AsNumberWithUnit::CASE_INSENSITIVE))
+      ->check(number_between(1e6, 1e18))
       ->default_str("");
 }
 

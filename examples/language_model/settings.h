@@ -41,7 +41,7 @@ struct Settings {
   sw::models::AdapterOptions lora;
   bool merges = false;
   std::string base_model;
-  uint64_t memory = 0;  // of a rank, in bytes; 0 to find out
+  double memory = 0;  // of a rank, in bytes; 0 to find out
   uint64_t seed = 0;
   bool check_only = false;
   sw::models::ModelOptions options;

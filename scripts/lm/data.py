@@ -48,7 +48,7 @@ def parse_example(line: str, example: Example) -> Example:
     try:
         item = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise example.refuse(f"this is not JSON ({error}); {FORM}") from None
+        raise example.refuse(f"this line is not JSON on its own ({error}); {FORM}") from None
     if not isinstance(item, dict):
         raise example.refuse(FORM)
     text, messages = item.get("text"), item.get("messages")
@@ -56,6 +56,8 @@ def parse_example(line: str, example: Example) -> Example:
         raise example.refuse(FORM if text is None else "it has `text` and `messages`; keep one")
     if item.get("tools"):
         raise example.refuse("`tools` is not supported")
+    if messages is not None and item.get("system"):
+        raise example.refuse('move `system` into `messages`, as a message with the role "system"')
     if messages is None:
         if not isinstance(text, str) or not text:
             raise example.refuse("`text` must be a string that is not empty")

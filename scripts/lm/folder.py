@@ -73,7 +73,10 @@ def model_folder(name: str, revision: str | None = None) -> Path:
         return Path(name)
     if name.startswith((".", "/", "~")) or Path(name).exists():
         raise InputError(f"{name} is not a folder; give a model's folder, or its name on the hub.")
-    return Path(snapshot_download(name, revision=revision, allow_patterns=MODEL_FILES))
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=MODEL_FILES))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name} is not a folder, and the hub did not give it: {error}") from None
 
 
 def with_base_model(folder: Path, scratch: Path) -> Path:

@@ -12,8 +12,9 @@ FORMATS = [".png", ".svg", ".pdf"]
 def check_plot_path(path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"--plot {path}: give a name that ends in {', '.join(FORMATS)}")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"--plot {path} cannot be written; give a file in a folder that exists")
+    nearest = next(folder for folder in path.absolute().parents if folder.exists())
+    if path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"--plot {path} cannot be written; give a file in a writable folder")
 
 
 def plot_log(log: Path, path: Path) -> None:
@@ -34,4 +35,5 @@ def plot_log(log: Path, path: Path) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
     axes.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
     picture.savefig(path, dpi=120)

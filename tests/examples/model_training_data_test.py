@@ -72,6 +72,7 @@ class TrainingData(TinyModels):
             ("{'text': 'a'}", "not JSON"),
             ('{"prompt": "a"}', "each line must be"),
             ('{"text": ""}', "not empty"),
+            (json.dumps(chat("w5", "w6") | {"system": "w7"}), "move `system`"),
             ('{"text": "\\ud800"}', "surrogate"),
             (json.dumps(chat("w5")), "no reply"),
             ('{"messages": [{"role": "human", "content": "a"}]}', '"human"'),
@@ -80,7 +81,7 @@ class TrainingData(TinyModels):
             self.data.write_text(f'{{"text": "w5"}}\r\n\r\n{line}\r\n', encoding="utf-8-sig")
             with self.assertRaisesRegex(InputError, f"data.jsonl:3: .*{cause}"):
                 read_examples(self.data)
-        self.write([chat("w5", "w6"), chat("w5 " * 20, "w6")])
+        self.write([chat("w5 " * 10, "w6"), chat("w5 " * 20, "w6")])
         self.assert_refused(self.finetune("--window=12"), "line 2 of --data is a chat of 25 tokens")
 
     def test_micro_batches_give_the_token_mean_of_stock_training(self):
@@ -141,7 +142,8 @@ class TrainingData(TinyModels):
         refusal = self.program("finetune", "--memory=12GB")
         self.assert_refused(refusal, "--lora 16 --int8: ")
         self.assertNotIn("--recompute:", refusal[1])
-        self.assert_refused(self.program("finetune", "--memory=1GB"), "No options would fit")
+        self.assert_refused(self.program("finetune", "--memory=1.5GiB"), "No options would fit")
+        self.assert_refused(self.program("finetune", "--memory=8"), "unit")
         self.log.write_text("my notes")
         self.assert_refused(self.finetune(), "something other than a log")
         self.assertEqual(self.log.read_text(), "my notes")
