@@ -1,5 +1,6 @@
 #include "layers/look_up.h"
 
+#include <ATen/TensorOperators.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "layers/gradient_dtype.h"

@@ -1,5 +1,6 @@
 #include "layers/linear/linear_function.h"
 
+#include <ATen/TensorOperators.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "layers/gradient_dtype.h"

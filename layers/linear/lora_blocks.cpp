@@ -1,6 +1,7 @@
 #include "layers/linear/lora_blocks.h"
 
 #include <ATen/Functions.h>
+#include <ATen/TensorOperators.h>
 
 namespace shardwise::detail {
 namespace {

@@ -1,6 +1,7 @@
 #include "layers/linear/matmul.h"
 
 #include <ATen/Functions.h>
+#include <ATen/TensorOperators.h>
 #include <c10/util/accumulate.h>
 
 #include "layers/linear/autocast.h"
