@@ -27,7 +27,7 @@ STEPS = 5
 LEARNING_RATE = 1e-4
 WINDOW = 23  # no rank count but 1 divides it
 BATCH = 2
-MEMORY_LIMITS = {"parameters": 0.28, "loading": 0.5, "activations": 0.30}
+MEMORY_LIMITS = {"parameters": 0.28, "loading": 0.5, "loading at zero 3": 0.5, "activations": 0.30}
 
 GUIDE = Path(__file__).resolve().parent.parent / "docs/guide.md"
 QUESTIONS = ["What is a lighthouse?", "Who works in one?"]
@@ -113,7 +113,8 @@ def compare(
 
 def check_memory(folder: Path) -> bool:
     command = ["shardwise", "run", "-n", "4", "--no-label", "--", "bench_model_memory", str(folder)]
-    figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    figures = json.loads(subprocess.check_output(command))
+    figures |= json.loads(subprocess.check_output([*command, "zero3"]))
     passed = True
     for name, limit in MEMORY_LIMITS.items():
         part, whole = figures[name]

@@ -132,9 +132,9 @@ void follow_stock_adamw(const sw::ProcessGroupManager& groups) {
     const auto gradients = sw::full_gradients(model, groups);
     for (const auto& item : twin.named_parameters()) {
       ASSERT_EQ(gradients.contains(item.key()), item->grad().defined()) << item.key();
-      if (item->grad().defined())
-        ASSERT_TRUE(is_close(gradients[item.key()], item->grad()))
-            << item.key() << " at step " << step;
+      if (!item->grad().defined()) continue;
+      ASSERT_TRUE(is_close(gradients[item.key()], item->grad()))
+          << item.key() << " at step " << step;
     }
     stock.step();
     optimizer.step();
@@ -293,7 +293,9 @@ TEST_P(ZeroOnPeers, GatheredWeightsLetOneCopyRunAlone) {
     std::optional<sw::GatheredWeights> outer(model);
     const sw::GatheredWeights inner(model);
     outer.reset();
-    if (rank == 0) EXPECT_SAME(model->forward(x), expected);
+    if (rank == 0) {
+      EXPECT_SAME(model->forward(x), expected);
+    }
     first->weight.fill_(2);
   }
   EXPECT_TRUE(first->weight.requires_grad());
@@ -318,6 +320,20 @@ TEST_P(ZeroOnPeers, Stage1TakesRanksThatUseDifferentParameters) {
   EXPECT_CLOSE(all[1].grad(), 3 * torch::ones_like(all[0]));
   EXPECT_CLOSE(all[1], torch::full_like(all[0], 1 - 1e-4 - 0.01 * 3 / (3 + 1e-4)));
   EXPECT_SAME(all[2], torch::ones_like(all[0]));  // not even weight decay
+}
+
+TEST_P(ZeroOnPeers, GradientsThatArriveInOppositeOrdersAreNeverMixed) {
+  const auto groups = at_stage(2);
+  auto model = three_layers(groups);
+  const Tensor a = model->register_parameter("a", torch::ones({2}, doubles()));
+  const Tensor b = model->register_parameter("b", torch::ones({2}, doubles()));
+  {
+    const sw::DistributedDataParallel ddp(model, groups, /*bucket_bytes=*/16);
+    const Tensor first = (rank == 0 ? a : 10 * b).sum();
+    (first + (rank == 0 ? 10 * b : a).sum()).backward();
+  }
+  EXPECT_CLOSE(a.grad(), values({1, 1}));
+  EXPECT_CLOSE(b.grad(), values({10, 10}));
 }
 
 TEST_P(ZeroOnPeers, MistakesAreNamed) {
