@@ -29,7 +29,7 @@ fs::path tokenizer_folder(const fs::path& folder) {
 
 fs::path base_folder(const fs::path& folder) {
   if (!fs::exists(folder / detail::kAdapterConfig) || has_weights(folder)) return folder;
-  const std::string name = detail::read_base_model(folder);
+  std::string name = detail::read_base_model(folder);
   if (fs::is_directory(name)) return name;
   throw ConfigError((folder / detail::kAdapterConfig).string() + ": the base model `" + name +
                     "` is not a folder; download it, and call from_pretrained on that and then "

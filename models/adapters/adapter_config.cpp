@@ -19,8 +19,12 @@ using Json = nlohmann::json;
 /// The standard library compiles a regular expression by recursion.
 constexpr size_t kMaxPatternLength = 4096;
 
+bool is_empty_string(const Json& value) {
+  return value.is_string() && value.get_ref<const std::string&>().empty();
+}
+
 /// PEFT turns a feature off with any of these.
-bool is_off(const Json& value) { return value.empty() || value == false || value == ""; }
+bool is_off(const Json& value) { return value.empty() || value == false || is_empty_string(value); }
 
 void refuse_other_features(const ConfigFile& file) {
   static const std::set<std::string> read_here = {"alpha_pattern",   "bias",
@@ -67,7 +71,7 @@ std::regex regex_of(const std::string& pattern, const std::string& key) try {
 /// A key's values, of which there may be just one without a list.
 template <typename T>
 std::vector<T> list_of(const ConfigFile& file, const std::string& key) {
-  if (!file.has(key) || file.json()[key] == "") return {};
+  if (!file.has(key) || is_empty_string(file.json()[key])) return {};
   return file.json()[key].is_array() ? file.get<std::vector<T>>(key)
                                      : std::vector{file.get<T>(key)};
 }

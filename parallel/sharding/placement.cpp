@@ -2,6 +2,8 @@
 
 #include <ATen/Functions.h>
 
+#include <ranges>
+
 #include "parallel/collectives/arguments.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/parallel/collectives.h"
@@ -29,9 +31,9 @@ at::Tensor whole_tensor(const at::Tensor& local, const Placement& placement) {
   at::Tensor whole = local;
   const Placement checked =
       detail::checked_placement(placement, local.sizes(), "whole_tensor: the tensor");
-  for (auto split = checked.rbegin(); split != checked.rend(); ++split) {
-    whole = all_gather(whole, split->dim, split->group, split->partition);
-    whole = detail::unfuse(whole, split->dim, *split);
+  for (const Split& split : std::views::reverse(checked)) {
+    whole = all_gather(whole, split.dim, split.group, split.partition);
+    whole = detail::unfuse(whole, split.dim, split);
   }
   return whole;
 }

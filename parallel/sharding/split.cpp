@@ -3,6 +3,8 @@
 #include <ATen/Functions.h>
 #include <c10/util/accumulate.h>
 
+#include <ranges>
+
 #include "parallel/collectives/arguments.h"
 
 namespace shardwise::detail {
@@ -151,9 +153,9 @@ Placement checked_whole_placement(const Placement& placement, at::IntArrayRef wh
 
 std::vector<int64_t> whole_shape(at::IntArrayRef local, const Placement& placement) {
   std::vector<int64_t> shape = local.vec();
-  for (auto split = placement.rbegin(); split != placement.rend(); ++split) {
-    shape[split->dim] = split->partition.total();
-  }
+  // Of several splits of one dimension, the first has the whole length.
+  for (const Split& split : std::views::reverse(placement))
+    shape[split.dim] = split.partition.total();
   return shape;
 }
 
