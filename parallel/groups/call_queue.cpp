@@ -28,6 +28,12 @@ void CallQueue::drain() {
   changed_.wait(lock, [&] { return is_idle(); });
 }
 
+bool CallQueue::drains_within(std::chrono::milliseconds limit) {
+  if (is_idle()) return true;
+  std::unique_lock lock(mutex_);
+  return changed_.wait_for(lock, limit, [&] { return is_idle(); });
+}
+
 void CallQueue::run_loop() {
   std::unique_lock lock(mutex_);
   while (true) {

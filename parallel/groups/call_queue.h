@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -23,6 +24,8 @@ class CallQueue {
   bool is_idle() const { return unfinished_.load(std::memory_order_acquire) == 0; }
   /// Returns once all calls have run. Each has its own deadline.
   void drain();
+  /// Whether they have all run within `limit`.
+  bool drains_within(std::chrono::milliseconds limit);
 
  private:
   void run_loop();

@@ -42,8 +42,8 @@ class Hasher {
 
 Fingerprint CallSignature::fingerprint() const {
   Hasher hash;
-  hash.add(operation);
-  hash.add(caller);
+  hash.add(compared_as.empty() ? operation : compared_as);
+  if (compared_as.empty()) hash.add(caller);
   hash.add(dtype);
   hash.add(static_cast<int64_t>(device));
   if (shape) hash.add(*shape);

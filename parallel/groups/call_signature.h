@@ -28,6 +28,9 @@ struct CallSignature {
   std::optional<int> root = {};
   std::optional<ReduceOp> op = {};
   std::string contents = {};  // anything else
+  /// If set, the ranks compare this in place of `operation` and `caller`, which differ between a
+  /// sender and its receiver.
+  std::string_view compared_as = {};
   /// Why this rank cannot make the call. It still joins the comparison, so that all ranks throw.
   std::string invalid_argument = {};
   /// How many backward passes had thrown since the rank was last known to be in step with the
@@ -35,6 +38,8 @@ struct CallSignature {
   int64_t unsettled_passes = 0;
   /// How many had thrown in all, if the call's success shows that the rank is in step; or else 0.
   int64_t passes_to_settle = 0;
+  /// Whether it runs on the group's background thread. The ranks may differ in that.
+  bool is_queued = false;
 
   /// Never `kUnchecked`.
   Fingerprint fingerprint() const;

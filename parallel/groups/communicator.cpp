@@ -4,6 +4,7 @@
 #include <ATen/ThreadLocalState.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "parallel/groups/communicator_factory.h"
 #include "transport/call_report.h"
 #include "transport/local_transports.h"
 #include "transport/streams.h"
@@ -41,15 +42,34 @@ std::string Communicator::error_prefix(std::string_view operation,
                 world_rank, ")");
 }
 
+std::shared_ptr<Communicator> Communicator::subgroup(const std::vector<int>& ranks,
+                                                     const std::string& purpose) {
+  refuse_forked_child("a call");
+  Members some = members();
+  some.ranks.clear();
+  for (const int rank : ranks) some.ranks.push_back(members().ranks[rank]);
+  some.rank = static_cast<int>(std::ranges::find(ranks, members().rank) - ranks.begin());
+  some.is_subgroup = true;
+  const std::string its_name = concat(purpose, " ", join(some.ranks, "-"), " of ", name());
+  some.key += "/" + its_name;
+  const std::lock_guard lock(subgroups_mutex_);
+  auto& found = subgroups_[its_name];
+  if (!found) found = factory().connect_subgroup(its_name, some, *this);
+  return found;
+}
+
+void Communicator::refuse_forked_child(std::string_view operation) const {
+  if (!owner_.is_inherited()) return;
+  throw Error(error_prefix(operation, CallScope::current()) +
+              ": this process is a forked child of the rank; only the process that made the "
+              "ProcessGroupManager may use its groups");
+}
+
 Communicator::InUseGuard::InUseGuard(Communicator& communicator, std::string_view operation)
     : communicator_(communicator) {
   // A group of one has no order to keep, so any number of threads may use it.
   if (communicator.members().size() == 1) return;
-  if (communicator.owner_.is_inherited()) {
-    throw Error(communicator.error_prefix(operation, CallScope::current()) +
-                ": this process is a forked child of the rank; only the process that made the "
-                "ProcessGroupManager may use its groups");
-  }
+  communicator.refuse_forked_child(operation);
   if (communicator.in_use_.exchange(true, std::memory_order_acquire)) {
     throw Error(communicator.error_prefix(operation, CallScope::current()) +
                 ": another thread is in a call on this group, so the ranks cannot agree on the "
@@ -66,7 +86,8 @@ Communicator::CallRecorder::CallRecorder(Communicator& communicator, const CallS
   if (communicator.detector_ == nullptr || communicator.detector_->failed()) return;
   log_id_ = communicator.members().job->calls->begin(communicator.name(), ++communicator.calls_,
                                                      signature.operation, signature.caller,
-                                                     signature.unsettled_passes);
+                                                     signature.unsettled_passes,
+                                                     /*blocks=*/!signature.is_queued);
   communicator.counters()->calls.fetch_add(1, std::memory_order_relaxed);
   communicator.counters()->bytes.fetch_add(bytes, std::memory_order_relaxed);
 }
@@ -139,15 +160,26 @@ void Communicator::fail_call(std::string_view operation, const std::string& prob
   __builtin_unreachable();
 }
 
+Work::OnBlock Communicator::blocking_logger() const {
+  if (detector_ == nullptr) return nullptr;
+  return [log = std::weak_ptr(members().job->calls), group = name()](bool blocks) {
+    if (const auto calls = log.lock()) calls->set_blocking(group, blocks);
+  };
+}
+
 void Communicator::finish_queued() {
-  queue_.drain();
+  if (!queue_.drains_within(kPollInterval)) {
+    const Work::OnBlock on_block = blocking_logger();
+    while (!queue_.drains_within(kPollInterval)) on_block(true);
+  }
   if (!side_stream_has_work_) return;
   order_streams(*side_stream_, current_stream(side_stream_->device()));
   side_stream_has_work_ = false;
 }
 
 std::shared_ptr<Work> Communicator::start(std::string_view operation, const at::Tensor& input,
-                                          std::function<Work::Tensors(CallContext&)> body) {
+                                          std::function<Work::Tensors(CallContext&)> body,
+                                          int64_t bytes) {
   const InUseGuard in_use(*this, operation);
   const bool alone = members().size() == 1;
   // Without a tensor (scatter's other ranks), the result may still be on the group's GPU.
@@ -162,16 +194,19 @@ std::shared_ptr<Work> Communicator::start(std::string_view operation, const at::
   // A group of one only copies, on the current stream. But `wait()` may come on another one.
   if (call_device.is_cuda() && alone) stream = current_stream(call_device);
   auto work = std::make_shared<Work>(input, stream,
-                                     on_gpu && options_.nccl ? detector_->failure_flag() : nullptr);
+                                     on_gpu && options_.nccl ? detector_->failure_flag() : nullptr,
+                                     blocking_logger());
   CallSignature signature = signature_for(operation);
   signature.passes_to_settle = 0;  // it ends at another point of the program on each rank
-  auto run = [this, work, body = std::move(body), bytes = value_bytes(input),
+  // NCCL needs its kernels launched in one order across all groups, so this thread launches them.
+  const bool runs_here = alone || (on_gpu && options_.nccl);
+  signature.is_queued = !runs_here;
+  auto run = [this, work, body = std::move(body), bytes = bytes + value_bytes(input),
               signature = std::move(signature)] {
     work->run([&] { return execute(signature, bytes, body); });
   };
 
-  // NCCL needs its kernels launched in one order across all groups, so this thread launches them.
-  if (alone || (on_gpu && options_.nccl)) {
+  if (runs_here) {
     queue_.drain();
     run();
   } else {

@@ -85,6 +85,16 @@ class Communicator {
   int64_t next_number(const std::string& kind);
   std::string backend() const { return (options_.nccl ? options_.nccl : options_.host)->name(); }
 
+  bool shares_memory() const { return options_.host->name() == "shm"; }
+  /// Whether a call on a GPU's tensor returns only once all members have made it, even from
+  /// `start`.
+  bool uses_nccl() const { return options_.nccl != nullptr; }
+
+  /// The communicator of two or more of the members, this rank among them, by their rising ranks in
+  /// this group. It is made on first use, and waits for nobody. Each `purpose` has its own order of
+  /// calls. Safe from any thread.
+  std::shared_ptr<Communicator> subgroup(const std::vector<int>& ranks, const std::string& purpose);
+
   /// How errors begin: "all_reduce on group 'tensor' (rank 1)".
   std::string error_prefix(std::string_view operation, const std::string& caller) const;
 
@@ -108,8 +118,9 @@ class Communicator {
   [[noreturn]] void fail_call(std::string_view operation, const std::string& problem);
 
   /// Queues `body`, which reads `input`. It runs later, so it must capture everything by value.
+  /// `bytes` is the size of any other input.
   std::shared_ptr<Work> start(std::string_view operation, const at::Tensor& input,
-                              std::function<Work::Tensors(CallContext&)> body);
+                              std::function<Work::Tensors(CallContext&)> body, int64_t bytes = 0);
 
  private:
   friend struct CallContext;
@@ -169,6 +180,9 @@ class Communicator {
   bool compares_failures(const CallSignature& signature) const;
   /// The fingerprint of a call by a rank on which a backward pass has thrown.
   Fingerprint fingerprint_after_failures(const CallSignature& signature) const;
+  void refuse_forked_child(std::string_view operation) const;
+  /// Tells the call log whether the program is waiting for this group's background calls.
+  Work::OnBlock blocking_logger() const;
   void finish_queued();
   /// Rethrows the current exception as a public error. For an invalid argument or a mismatch, it
   /// first communicates with the other ranks, so that all of them throw.
@@ -187,6 +201,8 @@ class Communicator {
   Clock::duration counted_wait_ = {};  // the transport's waiting time that is already counted
   std::mutex numbers_mutex_;
   std::map<std::string, int64_t> numbers_;
+  std::mutex subgroups_mutex_;
+  std::map<std::string, std::shared_ptr<Communicator>> subgroups_;
   CallQueue queue_;  // last, so that its calls end before the transports do
 };
 

@@ -1,6 +1,7 @@
 #include "parallel/groups/communicator_factory.h"
 
 #include "config/validation.h"
+#include "shardwise/errors.h"
 #include "transport/c10d/c10d_transport.h"
 #include "transport/c10d/gloo_connection.h"
 #include "transport/shm/shm_transport.h"
@@ -62,7 +63,9 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect(
       .reduce_in_float32 = layout_.reduce_in_float32 && members.size() > 1,
       .host = host_transport(name, members, shm_region),
       // A group spans all of `data`, the slowest axis, or none of it.
-      .copies = (members.ranks.back() - members.ranks.front()) / model_size_ + 1,
+      .copies = members.is_subgroup
+                    ? 1
+                    : (members.ranks.back() - members.ranks.front()) / model_size_ + 1,
       .factory = shared_from_this(),
       .counters = std::move(counters)};
   if (nccl_ && !members.is_duplicate) {  // NCCL's calls cannot be ordered independently
@@ -71,6 +74,25 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect(
   }
   options.overlap = layout_.overlap && (options.nccl || options.host->name() != "shm");
   return make_process_owned<Communicator>(std::move(options));
+}
+
+std::shared_ptr<Communicator> CommunicatorFactory::connect_subgroup(
+    const std::string& name, const Members& members, const Communicator& parent) const {
+  const bool parent_found_no_room = can_share_memory(parent.members()) && !parent.shares_memory();
+  std::string shm_region;
+  if (can_share_memory(members) && !parent_found_no_room) {
+    const auto region = find_or_reserve_region(*members.job->registry, members.ranks, members.key);
+    if (!region) {
+      // Gloo cannot stand in, since its store may have ended after start-up.
+      const std::string cause = concat("cannot connect '", name, "': /dev/shm is full; make room ",
+                                       "there, or write `backend: gloo`");
+      members.job->detector->fail(cause);
+      throw PeerError(cause);
+    }
+    shm_region = concat(region->offset, " ", region->capacity);
+  }
+  members.job->calls->add_group(name, members.ranks);
+  return connect(name, members, shm_region, parent.counters());
 }
 
 }  // namespace shardwise::detail

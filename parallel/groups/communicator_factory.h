@@ -27,6 +27,10 @@ class CommunicatorFactory : public std::enable_shared_from_this<CommunicatorFact
       const std::string& name, const Members& members, const std::string& shm_region,
       std::shared_ptr<Counters> counters = std::make_shared<Counters>()) const;
 
+  /// Connects some ranks of `parent`. It waits for none of them, and the others take no part.
+  std::shared_ptr<Communicator> connect_subgroup(const std::string& name, const Members& members,
+                                                 const Communicator& parent) const;
+
  private:
   std::unique_ptr<Transport> host_transport(const std::string& name, const Members& members,
                                             const std::string& shm_region) const;

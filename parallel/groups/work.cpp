@@ -1,27 +1,17 @@
 #include "parallel/groups/work.h"
 
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "shardwise/errors.h"
 #include "shardwise/parallel/pending.h"
+#include "transport/liveness/deadline.h"
 #include "transport/streams.h"
 
 namespace shardwise::detail {
-namespace {
-
-/// Keeps the caching allocator from reusing `x`'s memory while `stream` may still use it.
-void mark_used_on(const at::Tensor& x, c10::Stream stream) {
-  if (!x.defined() || !x.has_storage() || x.device() != stream.device()) return;
-  c10::impl::VirtualGuardImpl(stream.device_type())
-      .recordDataPtrOnStream(x.storage().data_ptr(), stream);
-}
-
-}  // namespace
 
 Work::Work(const at::Tensor& input, std::optional<c10::Stream> stream,
-           std::shared_ptr<const std::atomic<bool>> aborted)
-    : stream_(stream), aborted_(std::move(aborted)) {
+           std::shared_ptr<const std::atomic<bool>> aborted, OnBlock on_block)
+    : stream_(stream), aborted_(std::move(aborted)), on_block_(std::move(on_block)) {
   if (!stream_) return;
   order_streams(current_stream(stream_->device()), *stream_);
   mark_used_on(input, *stream_);
@@ -63,8 +53,8 @@ const Work::Tensors& Work::wait() {
   if (!is_ready()) {
     if (owner_.is_inherited())
       throw Error("wait: a forked child cannot wait for a call that its rank started");
-    std::unique_lock lock(mutex_);
-    finished_.wait(lock, [&] { return is_ready(); });
+    while (!ends_within(kPollInterval)) on_block_(true);
+    on_block_(false);
   }
   if (error_) std::rethrow_exception(error_);
   if (aborted_ && *aborted_) {

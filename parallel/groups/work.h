@@ -21,11 +21,13 @@ namespace shardwise::detail {
 class Work {
  public:
   using Tensors = std::vector<at::Tensor>;
+  /// Gets `true` again and again during a long `wait`, and `false` at its end.
+  using OnBlock = std::function<void(bool blocks)>;
 
   /// With a `stream`, the call runs on it, after the work that the current stream has queued so
   /// far. `aborted`, if given, is set when kernels on that stream may have been aborted.
   Work(const at::Tensor& input, std::optional<c10::Stream> stream,
-       std::shared_ptr<const std::atomic<bool>> aborted);
+       std::shared_ptr<const std::atomic<bool>> aborted, OnBlock on_block);
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;
   /// Warns of an error that nobody waited for.
@@ -45,6 +47,7 @@ class Work {
   OwningProcess owner_;
   std::optional<c10::Stream> stream_;
   std::shared_ptr<const std::atomic<bool>> aborted_;
+  OnBlock on_block_;
   std::optional<c10::Event> done_;
   std::mutex mutex_;
   std::condition_variable finished_;

@@ -39,6 +39,7 @@ struct Members {
   std::vector<int> ranks;     // world ranks
   int rank;                   // an index into `ranks`
   bool is_duplicate = false;  // its calls are not ordered with the program's own
+  bool is_subgroup = false;   // any of a group's ranks, and not a line or plane of the grid
 
   int size() const { return static_cast<int>(ranks.size()); }
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <set>
 
 #include "util/text.h"
 
@@ -22,14 +23,23 @@ struct CallLog::FixedString {
 };
 
 struct CallLog::Page {
+  static constexpr size_t kGroupLength = 39;
+
   struct Entry {
     std::atomic<uint64_t> sequence;  // 0 while it is unused or being written
     std::atomic<Progress> progress;
     uint32_t failed_passes;
     uint64_t number;
+    std::atomic<bool> blocks;
+    std::atomic<int32_t> awaited;  // a rank that is absent from it and blocked itself, or -1
     FixedString<23> operation;
-    FixedString<39> group;
-    FixedString<167> caller;
+    FixedString<kGroupLength> group;
+    FixedString<159> caller;
+
+    bool is_unfinished() const { return sequence != 0 && progress == Progress::Unfinished; }
+    bool is_point_to_point() const {
+      return operation.get().starts_with("send") || operation.get() == "recv";
+    }
   };
 
   Entry& entry(uint64_t sequence) { return entries[sequence % entries.size()]; }
@@ -37,9 +47,16 @@ struct CallLog::Page {
   std::vector<const Entry*> unfinished() const {
     std::vector<const Entry*> found;
     for (const Entry& entry : entries) {
-      if (entry.sequence != 0 && entry.progress == Progress::Unfinished) found.push_back(&entry);
+      if (entry.is_unfinished()) found.push_back(&entry);
     }
     return found;
+  }
+
+  /// The call that keeps this rank's program from going on, or null.
+  const Entry* blocking() const {
+    const auto found = std::ranges::find_if(
+        entries, [](const Entry& entry) { return entry.is_unfinished() && entry.blocks; });
+    return found == entries.end() ? nullptr : &*found;
   }
 
   /// Whether this rank has neither made another rank's `call`, nor is busy with one before it.
@@ -87,13 +104,20 @@ CallLog::CallLog(std::shared_ptr<HostRegistry> registry, int rank)
 CallLog::~CallLog() = default;
 
 uint64_t CallLog::begin(std::string_view group, uint64_t number, std::string_view operation,
-                        std::string_view caller, int64_t failed_passes) {
-  const uint64_t sequence = last_sequence_.fetch_add(1, std::memory_order_relaxed) + 1;
+                        std::string_view caller, int64_t failed_passes, bool blocks) {
+  // A long background call keeps its place, or this rank would seem never to have made it.
+  uint64_t sequence = 0;
+  for (size_t tries = 0; tries < page_->entries.size(); ++tries) {
+    sequence = last_sequence_.fetch_add(1, std::memory_order_relaxed) + 1;
+    if (!page_->entry(sequence).is_unfinished()) break;
+  }
   Page::Entry& entry = page_->entry(sequence);
   entry.sequence.store(0, std::memory_order_relaxed);
   entry.progress.store(Progress::Unfinished, std::memory_order_relaxed);
   entry.failed_passes = static_cast<uint32_t>(failed_passes);
   entry.number = number;
+  entry.blocks.store(blocks, std::memory_order_relaxed);
+  entry.awaited.store(-1, std::memory_order_relaxed);
   entry.operation.set(operation);
   entry.group.set(group);
   entry.caller.set(caller);
@@ -108,34 +132,50 @@ void CallLog::end(uint64_t sequence, bool failed) {
   entry.progress.store(failed ? Progress::Failed : Progress::Done, std::memory_order_relaxed);
 }
 
+void CallLog::set_blocking(std::string_view group, bool blocks) {
+  for (Page::Entry& entry : page_->entries) {
+    if (entry.is_unfinished() && entry.group.get() == group.substr(0, Page::kGroupLength))
+      entry.blocks = blocks;
+  }
+}
+
 std::vector<int> CallLog::readable() const {
   return registry_ ? registry_->ranks() : std::vector{rank_};
 }
 
+std::shared_ptr<const CallLog::Page> CallLog::page_of(int rank) const {
+  if (rank == rank_) return {std::shared_ptr<void>(), page_};
+  const std::shared_ptr<std::byte> mapping = registry_ ? registry_->page_of(rank) : Mapping();
+  return std::reinterpret_pointer_cast<const Page>(mapping);
+}
+
 std::string CallLog::read(int rank) const {
-  if (rank == rank_) return page_->describe();
-  const Mapping theirs = registry_ ? registry_->page_of(rank) : Mapping();
-  return theirs ? reinterpret_cast<const Page*>(theirs.get())->describe() : "";
+  const auto page = page_of(rank);
+  return page ? page->describe() : "";
 }
 
 void CallLog::add_group(const std::string& name, std::vector<int> ranks) {
-  groups_[name] = std::move(ranks);
+  const std::lock_guard lock(groups_mutex_);
+  // Names that the log cannot tell apart are as good as unknown.
+  const auto [group, is_new] = groups_.try_emplace(name.substr(0, Page::kGroupLength));
+  group->second = is_new ? std::move(ranks) : std::vector<int>();
+}
+
+std::vector<int> CallLog::members_of(const std::string& group) const {
+  const std::lock_guard lock(groups_mutex_);
+  const auto found = groups_.find(group);
+  return found == groups_.end() ? std::vector<int>() : found->second;
 }
 
 std::optional<std::string> CallLog::find_skipped_call() const {
-  const auto members_of = [&](const Page::Entry& call) {
-    const auto group = groups_.find(call.group.get());
-    return group == groups_.end() ? std::span<const int>() : std::span(group->second);
-  };
   for (const Page::Entry* ours : page_->unfinished()) {
-    if (ours->failed_passes == 0 || !registry_) continue;
-    for (const int rank : members_of(*ours)) {
-      const Mapping mapping = rank == rank_ ? Mapping() : registry_->page_of(rank);
-      const auto* page = reinterpret_cast<const Page*>(mapping.get());
+    if (ours->failed_passes == 0) continue;
+    for (const int rank : members_of(ours->group.get())) {
+      const auto page = page_of(rank);
       if (page == nullptr || !page->is_absent_from(*ours)) continue;
       for (const Page::Entry* theirs : page->unfinished()) {
         if (theirs->failed_passes >= ours->failed_passes || !page_->is_absent_from(*theirs) ||
-            !std::ranges::binary_search(members_of(*theirs), rank)) {
+            !std::ranges::binary_search(members_of(theirs->group.get()), rank)) {
           continue;
         }
         return concat("backward() threw on rank ", rank_, " but not on rank ", rank,
@@ -145,6 +185,36 @@ std::optional<std::string> CallLog::find_skipped_call() const {
     }
   }
   return std::nullopt;
+}
+
+std::optional<std::string> CallLog::find_cycle() const {
+  const Page::Entry* const ours = page_->blocking();
+  if (ours == nullptr) return std::nullopt;
+  const std::vector<int> members = members_of(ours->group.get());
+  const auto blocker = std::ranges::find_if(members, [&](int rank) {
+    const auto page = page_of(rank);
+    return page && page->is_absent_from(*ours) && page->blocking() != nullptr;
+  });
+  page_->entry(ours->sequence).awaited = blocker == members.end() ? -1 : *blocker;
+
+  std::set<int> seen;
+  std::string text = "the ranks wait for each other in a cycle, so none of them can go on:";
+  bool has_point_to_point = false;
+  int rank = rank_;
+  while (seen.insert(rank).second) {
+    const auto page = page_of(rank);
+    const Page::Entry* const call = page ? page->blocking() : nullptr;
+    const int next = call != nullptr ? call->awaited.load() : -1;
+    const auto next_page = next >= 0 ? page_of(next) : nullptr;
+    if (!next_page || !next_page->is_absent_from(*call)) return std::nullopt;
+    has_point_to_point |= call->is_point_to_point();
+    text += concat("\n  rank ", rank, " waits for rank ", next, " in ", call->operation.get(),
+                   ", call ", call->number, " on '", call->group.get(), "'");
+    rank = next;
+  }
+  // A program may make collectives on several threads, so a cycle of only those may still end.
+  if (rank != rank_ || !has_point_to_point) return std::nullopt;
+  return text + "\nA send returns only once it is received; for a ring, use sw::shift.";
 }
 
 }  // namespace shardwise::detail

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -25,9 +26,12 @@ class CallLog {
 
   /// Records the start of the group's call `number`. Returns the sequence number to pass to `end`.
   /// `failed_passes` is how many backward passes threw since the rank was last known to be in step.
+  /// A call `blocks` if the program cannot go on before it ends.
   uint64_t begin(std::string_view group, uint64_t number, std::string_view operation,
-                 std::string_view caller, int64_t failed_passes);
+                 std::string_view caller, int64_t failed_passes, bool blocks);
   void end(uint64_t sequence, bool failed);
+  /// Changes that for the group's unfinished call.
+  void set_blocking(std::string_view group, bool blocks);
 
   /// The world ranks whose logs `read` may find.
   std::vector<int> readable() const;
@@ -35,12 +39,15 @@ class CallLog {
   /// rank's log is not in this host's shared memory.
   std::string read(int rank) const;
 
-  /// Gives `find_skipped_call` the world ranks of one of this rank's groups. Call it before other
-  /// threads use this object.
+  /// Gives the next two calls the world ranks of one of this rank's groups.
   void add_group(const std::string& name, std::vector<int> ranks);
   /// Describes a deadlock that a failed backward pass has caused: this rank waits on one group for
   /// a rank of its host, which waits on another group in a call that this rank has skipped.
   std::optional<std::string> find_skipped_call() const;
+  /// Describes a cycle of ranks on this host, this one among them, in which each is blocked by the
+  /// next, and one or more are in a point-to-point call. It also records whom this rank waits for,
+  /// so it finds a cycle only after all its ranks have called it.
+  std::optional<std::string> find_cycle() const;
 
  private:
   enum class Progress : uint32_t;
@@ -48,8 +55,14 @@ class CallLog {
   struct FixedString;
   struct Page;
 
+  /// Null if that rank's log is not in this host's shared memory.
+  std::shared_ptr<const Page> page_of(int rank) const;
+  /// Empty for a group that was not added.
+  std::vector<int> members_of(const std::string& group) const;
+
   std::shared_ptr<HostRegistry> registry_;
   int rank_;
+  mutable std::mutex groups_mutex_;
   std::map<std::string, std::vector<int>> groups_;
   Mapping shared_;
   std::unique_ptr<Page> unshared_;

@@ -1,5 +1,7 @@
 #include "transport/liveness/failure_detector.h"
 
+#include <utility>
+
 #include "util/text.h"
 
 namespace shardwise::detail {
@@ -55,6 +57,12 @@ void Watchdog::check(std::span<const int> awaited) {
   if (!failure) failure = detector_.find_deadlock();
   if (failure && saw_failure_) throw PeerFailure(*failure);
   saw_failure_ = failure.has_value();
+
+  // The logs are read one after another, so only a cycle that stays the same is a real one.
+  constexpr int kCyclePolls = 10;
+  const auto earlier = std::exchange(cycle_, detector_.find_cycle());
+  cycle_polls_ = cycle_ && cycle_ == earlier ? cycle_polls_ + 1 : 0;
+  if (cycle_ && cycle_polls_ >= kCyclePolls) throw PeerFailure(*cycle_);
 }
 
 }  // namespace shardwise::detail

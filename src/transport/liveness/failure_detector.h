@@ -39,7 +39,8 @@ class FailureDetector {
   void set_on_failure(std::function<void(const std::string&)> on_failure) {
     on_failure_ = std::move(on_failure);
   }
-  /// Lets `find_deadlock` read the ranks' calls. Set it before other threads use this object.
+  /// Lets `find_deadlock` and `find_cycle` read the ranks' calls. Set it before other threads use
+  /// this object.
   void set_call_log(std::shared_ptr<const CallLog> calls) { calls_ = std::move(calls); }
   bool failed() const { return failed_->load(std::memory_order_acquire); }
   /// `failed()`, for a reader that must not keep the job's shared memory alive.
@@ -55,6 +56,9 @@ class FailureDetector {
   std::optional<std::string> find_crash(std::span<const int> awaited) const;
   std::optional<std::string> find_deadlock() const {
     return calls_ ? calls_->find_skipped_call() : std::nullopt;
+  }
+  std::optional<std::string> find_cycle() const {
+    return calls_ ? calls_->find_cycle() : std::nullopt;
   }
   /// The exception for a wait that timed out on the world ranks `absent`.
   Timeout timeout(std::span<const int> absent) const;
@@ -89,6 +93,8 @@ class Watchdog {
   PollingScope polling_;
   Deadline deadline_;
   bool saw_failure_ = false;
+  std::optional<std::string> cycle_;
+  int cycle_polls_ = 0;  // in a row, that have found `cycle_`
 };
 
 }  // namespace shardwise::detail

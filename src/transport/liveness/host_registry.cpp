@@ -31,7 +31,14 @@ struct alignas(64) HostRegistry::Header {
 struct HostRegistry::RankEntry {
   std::atomic<RankState> state;
   uint64_t network;
-  std::atomic<uint64_t> page;  // its offset, or 0
+  std::atomic<uint64_t> page;   // its offset, or 0
+  std::atomic<uint64_t> words;  // the offset of the first in a list of `WordPage`, or 0
+};
+
+struct HostRegistry::WordPage {
+  uint64_t next;
+  uint64_t key;
+  std::atomic<uint64_t> word;
 };
 
 std::string left_early(int rank) {
@@ -124,6 +131,29 @@ Mapping HostRegistry::open_own_page() {
 Mapping HostRegistry::page_of(int rank) const {
   const uint64_t offset = entry(rank).page;
   return offset == 0 ? Mapping() : segment_->map(offset, whole_pages(1));
+}
+
+std::shared_ptr<std::atomic<uint64_t>> HostRegistry::shared_word(int rank, uint64_t key) {
+  const auto page_at = [&](uint64_t offset) {
+    return std::reinterpret_pointer_cast<WordPage>(
+        std::shared_ptr<std::byte>(segment_->map(offset, whole_pages(1))));
+  };
+  std::atomic<uint64_t>& list = entry(rank).words;
+  while (true) {
+    uint64_t first = list;
+    for (uint64_t offset = first; offset != 0;) {
+      const auto page = page_at(offset);
+      if (!page) return nullptr;
+      if (page->key == key) return {page, &page->word};
+      offset = page->next;
+    }
+    const auto offset = allocate(whole_pages(1));
+    const auto page = offset ? page_at(*offset) : nullptr;
+    if (!page) return nullptr;
+    page->next = first;
+    page->key = key;
+    if (!list.compare_exchange_strong(first, *offset)) segment_->release(*offset, whole_pages(1));
+  }
 }
 
 std::optional<size_t> HostRegistry::allocate(size_t bytes) {

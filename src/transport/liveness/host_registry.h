@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -50,6 +51,10 @@ class HostRegistry {
   /// Maps the page that `rank` reserved with `open_own_page`. Null if there is none on this host.
   Mapping page_of(int rank) const;
 
+  /// A word that is shared by all who ask with the same `key` and `rank`, which is on this host. It
+  /// starts as 0, and nobody waits for the others. Null if there is no room.
+  std::shared_ptr<std::atomic<uint64_t>> shared_word(int rank, uint64_t key);
+
   /// Reserves whole pages of the segment, and returns their offset.
   std::optional<size_t> allocate(size_t bytes);
 
@@ -58,6 +63,7 @@ class HostRegistry {
   enum class FailureState : uint32_t;
   struct Header;
   struct RankEntry;
+  struct WordPage;
   static size_t bytes_for(int world_size);
   Header& header() const;
   RankEntry& entry(int rank) const;

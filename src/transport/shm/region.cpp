@@ -22,4 +22,20 @@ std::optional<Region> reserve_region(HostRegistry& registry, int size) {
   return std::nullopt;
 }
 
+std::optional<Region> find_or_reserve_region(HostRegistry& registry, std::span<const int> ranks,
+                                             const std::string& key) {
+  // An offset is a multiple of the page size, so its low bits can hold the capacity's exponent.
+  constexpr uint64_t kExponentBits = 63;
+  const auto word = registry.shared_word(ranks.front(), std::hash<std::string>()(key));
+  if (!word) return std::nullopt;
+  const int size = static_cast<int>(ranks.size());
+  if (const auto own = *word == 0 ? reserve_region(registry, size) : std::nullopt) {
+    uint64_t none = 0;
+    if (!word->compare_exchange_strong(none, own->offset | std::countr_zero(own->capacity)))
+      registry.segment().release(own->offset, ShmBuffers::bytes_for(size, own->capacity));
+  }
+  if (*word == 0) return std::nullopt;
+  return Region{*word & ~kExponentBits, size_t{1} << (*word & kExponentBits)};
+}
+
 }  // namespace shardwise::detail

@@ -16,4 +16,9 @@ struct Region {
 /// even the smallest do not fit.
 std::optional<Region> reserve_region(HostRegistry& registry, int size);
 
+/// The same for ranks that have no way to tell each other of it. Whichever of `ranks` comes first
+/// reserves the region, and the others find it by `key`.
+std::optional<Region> find_or_reserve_region(HostRegistry& registry, std::span<const int> ranks,
+                                             const std::string& key);
+
 }  // namespace shardwise::detail
