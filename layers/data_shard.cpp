@@ -137,7 +137,7 @@ Tensor DataShard::fetch_rows(const Tensor& ids,
     counts.push_back(next - first);
     first = next;
   }
-  const AllToAllPlan plan = plan_uneven_all_to_all(Partition::from_sizes(counts), data);
+  const AllToAllPlan plan = plan_uneven_all_to_all(wanted, 0, Partition::from_sizes(counts), data);
   const Tensor asked = all_to_all_with_grad(wanted, plan, data) - first_row();
   return at::embedding(all_to_all_with_grad(look_up(asked), plan.reversed(), data), places);
 }

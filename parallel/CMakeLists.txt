@@ -9,11 +9,13 @@ target_sources(shardwise PRIVATE
   collectives/duplicate_group.cpp
   collectives/gather.cpp
   collectives/partition.cpp
+  collectives/point_to_point.cpp
   collectives/primitives.cpp
   collectives/reduce.cpp
   collectives/replicated_inputs.cpp
   collectives/rng_state.cpp
   collectives/sparse_sum.cpp
+  collectives/tensor_metadata.cpp
   collectives/value_collectives.cpp
   collectives/windows.cpp
   collectives/wire_format.cpp

@@ -44,8 +44,8 @@ add_plain_tests(safetensors checksum_test.cpp header_test.cpp)
 add_rank_tests(parallel/groups
   call_scope_test.cpp counters_test.cpp manager_test.cpp mismatch_test.cpp)
 add_rank_tests(parallel/collectives
-  async_test.cpp collectives_test.cpp cuda_test.cpp dtypes_test.cpp primitives_test.cpp
-  windows_test.cpp)
+  async_test.cpp collectives_test.cpp cuda_test.cpp dtypes_test.cpp point_to_point_test.cpp
+  primitives_test.cpp windows_test.cpp)
 add_tensor_tests(parallel/collectives partition_test.cpp)
 add_rank_tests(parallel/sharding replicas_test.cpp)
 add_plain_tests(parallel/sharding run_test.cpp)

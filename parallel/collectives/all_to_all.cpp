@@ -54,15 +54,22 @@ AllToAllPlan plan_all_to_all(CallContext& call, const Tensor& x, int64_t split_d
           longest};
 }
 
-AllToAllPlan plan_uneven_all_to_all(Partition sent, const Group& group) {
-  const auto all = group.communicator().run("all_to_all", 0, [&](CallContext& call) {
-    return gather_numbers(call, sent.sizes(), std::vector<int64_t>(call.size(), call.size()));
+AllToAllPlan plan_uneven_all_to_all(CallContext& call, const Tensor& x, int64_t dim,
+                                    const Partition& sent) {
+  dim = describe_shard(call, x, dim);
+  const int size = call.size();
+  partition_to_split(sent, x.size(dim), size);
+  const auto all = gather_numbers(call, sent.sizes(), std::vector<int64_t>(size, size));
+  std::vector<int64_t> received(size);
+  for (int from = 0; from < size; ++from) received[from] = all[from * size + call.rank()];
+  return {dim, dim, sent, Partition::from_sizes(std::move(received)), std::ranges::max(all)};
+}
+
+AllToAllPlan plan_uneven_all_to_all(const Tensor& x, int64_t dim, const Partition& sent,
+                                    const Group& group) {
+  return group.communicator().run("all_to_all", 0, [&](CallContext& call) {
+    return plan_uneven_all_to_all(call, x, dim, sent);
   });
-  std::vector<int64_t> received(group.size());
-  for (int from = 0; from < group.size(); ++from) {
-    received[from] = all[from * group.size() + group.rank()];
-  }
-  return {0, 0, std::move(sent), Partition::from_sizes(std::move(received)), std::ranges::max(all)};
 }
 
 Tensor all_to_all(CallContext& call, const Tensor& x, const AllToAllPlan& plan) {
@@ -102,6 +109,15 @@ Pending<> all_to_all_async(const Tensor& x, int64_t split_dim, int64_t join_dim,
                            const OptionalPartition& split, const OptionalPartition& joined) {
   return detail::run_async("all_to_all", group, detail::plan_and_run, x, split_dim, join_dim, split,
                            joined);
+}
+
+Received all_to_all_uneven(const Tensor& x, int64_t dim, const Partition& sent,
+                           const Group& group) {
+  return group.communicator().run(
+      "all_to_all_uneven", detail::value_bytes(x), [&](detail::CallContext& call) {
+        const auto plan = detail::plan_uneven_all_to_all(call, x, dim, sent);
+        return Received{detail::all_to_all(call, x, plan), plan.received};
+      });
 }
 
 }  // namespace shardwise

@@ -21,8 +21,12 @@ AllToAllPlan plan_all_to_all(CallContext& call, const at::Tensor& x, int64_t spl
                              const OptionalPartition& joined);
 at::Tensor all_to_all(CallContext& call, const at::Tensor& x, const AllToAllPlan& plan);
 
-/// For ranks that each divide their rows in their own way, as `sent` says. All ranks call it.
-AllToAllPlan plan_uneven_all_to_all(Partition sent, const Group& group);
+/// For ranks that each divide `x` in their own way, as `sent` says.
+AllToAllPlan plan_uneven_all_to_all(CallContext& call, const at::Tensor& x, int64_t dim,
+                                    const Partition& sent);
+/// The same, as a call of its own.
+AllToAllPlan plan_uneven_all_to_all(const at::Tensor& x, int64_t dim, const Partition& sent,
+                                    const Group& group);
 /// Runs a plan. It is differentiable.
 at::Tensor all_to_all_with_grad(const at::Tensor& x, AllToAllPlan plan, const Group& group);
 

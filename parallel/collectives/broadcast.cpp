@@ -1,10 +1,13 @@
 // broadcast_ and scatter. A scatter is an all-to-all in which only the root sends.
 
+#include "parallel/collectives/broadcast.h"
+
 #include <ATen/Functions.h>
 #include <c10/util/accumulate.h>
 
 #include "memory/pooled_tensor.h"
 #include "parallel/collectives/call_steps.h"
+#include "parallel/collectives/tensor_metadata.h"
 #include "parallel/collectives/windows.h"
 #include "shardwise/parallel/collectives.h"
 
@@ -13,30 +16,6 @@ namespace shardwise {
 using at::Tensor;
 
 namespace detail {
-namespace {
-
-/// What `scatter` tells the other ranks of the root's tensor.
-struct TensorMetadata {
-  static constexpr int64_t kMaxDims = 64;
-  at::ScalarType dtype;
-  at::MemoryFormat format;
-  bool on_cpu;
-  int64_t dims;
-  std::array<int64_t, kMaxDims> shape;
-};
-
-TensorMetadata broadcast_metadata(CallContext& call, const Tensor& x, int root) {
-  const Tensor bytes = at::zeros({sizeof(TensorMetadata)}, at::kByte);
-  auto& metadata = *static_cast<TensorMetadata*>(bytes.data_ptr());
-  if (call.rank() == root) {
-    check_tensor(x);
-    require(x.dim() <= TensorMetadata::kMaxDims, "the tensor has over 64 dimensions; reshape it");
-    metadata = {x.scalar_type(), format_of(x), x.is_cpu(), x.dim(), {}};
-    std::copy(x.sizes().begin(), x.sizes().end(), metadata.shape.begin());
-  }
-  call.host().broadcast(call.fingerprint(), bytes, root);
-  return metadata;
-}
 
 Tensor broadcast_(CallContext& call, const Tensor& x, int root) {
   describe(call, x);
@@ -52,20 +31,27 @@ Tensor broadcast_(CallContext& call, const Tensor& x, int root) {
   return is_root ? x : write_back(x, values);
 }
 
+namespace {
+
+TensorMetadata broadcast_metadata(CallContext& call, const Tensor& x, int root) {
+  const Tensor bytes =
+      bytes_of_value(call.rank() == root ? TensorMetadata::of(x) : TensorMetadata{});
+  call.host().broadcast(call.fingerprint(), bytes, root);
+  return *static_cast<const TensorMetadata*>(bytes.const_data_ptr());
+}
+
 Tensor scatter(CallContext& call, const Tensor& x, int64_t dim, int root,
                const OptionalPartition& partition) {
   describe_root(call, root);
   const TensorMetadata metadata = broadcast_metadata(call, x, root);
-  const at::IntArrayRef shape(metadata.shape.data(), metadata.dims);
+  const at::IntArrayRef shape = metadata.sizes();
   dim = wrap_dim(dim, shape);
   call.signature.dims = {dim};
   const Partition parts = partition_to_split(partition, shape[dim], call.size());
   describe_partition(call, parts);
 
   const bool is_root = call.rank() == root;
-  const auto options =
-      at::dtype(metadata.dtype).device(metadata.on_cpu ? at::kCPU : call.communicator.device());
-  const Tensor in = is_root ? x : at::empty(with_length(shape, dim, 0), options);
+  const Tensor in = is_root ? x : at::empty(with_length(shape, dim, 0), metadata.options(call));
   const int64_t length = parts.size(call.rank());
   const auto sent = is_root ? parts.sizes() : std::vector<int64_t>(call.size());
   const auto received = root_only_lengths(root, length, call.size());

@@ -7,6 +7,7 @@
 
 #include "parallel/collectives/all_to_all.h"
 #include "parallel/collectives/arguments.h"
+#include "parallel/collectives/point_to_point.h"
 #include "parallel/collectives/replicated_inputs.h"
 #include "shardwise/parallel/collectives.h"
 
@@ -16,7 +17,17 @@ namespace {
 
 using at::Tensor;
 
-enum class Kind { Copy, Reduce, Split, Gather, AllGather, ReduceScatter, AllReduce, AllToAll };
+enum class Kind {
+  Copy,
+  Reduce,
+  Split,
+  Gather,
+  AllGather,
+  ReduceScatter,
+  AllReduce,
+  AllToAll,
+  Shift
+};
 
 struct PrimitiveInfo {
   std::string_view name;
@@ -24,7 +35,7 @@ struct PrimitiveInfo {
 };
 
 const PrimitiveInfo& primitive_info(Kind kind) {
-  static constexpr std::array<PrimitiveInfo, 8> kPrimitives = {{
+  static constexpr std::array<PrimitiveInfo, 9> kPrimitives = {{
       {"copy_to", Kind::Reduce},
       {"reduce_from", Kind::Copy},
       {"split_to", Kind::Gather},
@@ -33,6 +44,7 @@ const PrimitiveInfo& primitive_info(Kind kind) {
       {"reduce_scatter_with_grad", Kind::AllGather},
       {"all_reduce_with_grad", Kind::AllReduce},
       {"all_to_all_with_grad", Kind::AllToAll},
+      {"shift_with_grad", Kind::Shift},
   }};
   return kPrimitives.at(static_cast<size_t>(kind));
 }
@@ -50,7 +62,7 @@ struct PrimitiveOp : torch::CustomClassHolder {
 
   Kind kind;
   Group group;
-  int64_t dim;
+  int64_t dim;  // or a shift's offset
   OptionalPartition partition;
   std::optional<AllToAllPlan> plan;
   std::string caller;  // the forward pass's `CallScope`, which backward enters again
@@ -72,6 +84,8 @@ struct PrimitiveOp : torch::CustomClassHolder {
         return shardwise::all_gather(x, dim, group, partition);
       case Kind::ReduceScatter:
         return shardwise::reduce_scatter(x, dim, group, partition);
+      case Kind::Shift:
+        return shardwise::shift(x, static_cast<int>(dim), group);
       case Kind::AllToAll:
         break;
     }
@@ -97,9 +111,10 @@ struct PrimitiveFunction : torch::autograd::Function<PrimitiveFunction> {
     const CallScope backward("backward");
     std::optional<AllToAllPlan> plan;
     if (op->plan) plan = op->plan->reversed();
+    const int64_t dim = op->kind == Kind::Shift ? -op->dim : op->dim;
     return {
         detail::apply(c10::make_intrusive<PrimitiveOp>(primitive_info(op->kind).backward, op->group,
-                                                       op->dim, op->partition, std::move(plan)),
+                                                       dim, op->partition, std::move(plan)),
                       gradients[0]),
         Tensor()};
   }
@@ -113,7 +128,8 @@ Tensor apply(const c10::intrusive_ptr<PrimitiveOp>& op, const Tensor& x) {
 
 /// Checks the arguments of a primitive, and runs it.
 Tensor run_primitive(Kind kind, const Tensor& x, const Group& group,
-                     std::optional<int64_t> dim = {}, const OptionalPartition& given = {}) {
+                     std::optional<int64_t> dim = {}, const OptionalPartition& given = {},
+                     int offset = 0) {
   const CallScope caller(primitive_info(kind).name);
   // `copy_to` communicates only in backward. There, only the parameter's name can show that two
   // ranks are all-reducing different parameters of the same shape.
@@ -138,8 +154,16 @@ Tensor run_primitive(Kind kind, const Tensor& x, const Group& group,
   if (group.size() == 1) return x;
   if (kind == Kind::Copy || kind == Kind::Split) note_replicated(x, group);
   if (gathers && !partition) partition = Partition::of(x, *dim, group);
-  return apply(c10::make_intrusive<PrimitiveOp>(kind, group, dim.value_or(0), std::move(partition)),
-               x);
+  return apply(
+      c10::make_intrusive<PrimitiveOp>(kind, group, dim.value_or(offset), std::move(partition)), x);
+}
+
+/// For the scope of a call whose `x` may come from different code on each rank. If only some ranks
+/// recorded it for backward, they would wait there for the others.
+std::string_view gradient_note(const Tensor& x) {
+  return x.defined() && x.requires_grad() && c10::GradMode::is_enabled()
+             ? ""
+             : "a tensor that needs no gradient";
 }
 
 }  // namespace
@@ -193,6 +217,19 @@ at::Tensor all_to_all_with_grad(const at::Tensor& x, int64_t split_dim, int64_t 
     return detail::plan_all_to_all(call, x, split_dim, join_dim, split, joined);
   });
   return detail::all_to_all_with_grad(x, std::move(plan), group);
+}
+
+Received all_to_all_uneven_with_grad(const at::Tensor& x, int64_t dim, const Partition& sent,
+                                     const Group& group) {
+  const detail::CallScope caller("all_to_all_uneven_with_grad");
+  const detail::CallScope note(detail::gradient_note(x));
+  const auto plan = detail::plan_uneven_all_to_all(x, dim, sent, group);
+  return {detail::all_to_all_with_grad(x, plan, group), plan.received};
+}
+
+at::Tensor shift_with_grad(const at::Tensor& x, int offset, const Group& group) {
+  const detail::CallScope note(detail::gradient_note(x));
+  return detail::run_primitive(Kind::Shift, x, group, {}, {}, offset % group.size());
 }
 
 }  // namespace shardwise

@@ -52,6 +52,35 @@ SCENARIO(crossed_groups) {
   layer(x);
 }
 
+// HOW: rank 2 goes wrong while rank 0 is sending to it and rank 1 is receiving from it.
+SCENARIO(fault_between_two) {
+  const sw::ProcessGroupManager groups(layout);
+  const sw::Group& world = groups.world();
+  sw::barrier(world);
+  if (world.rank() == 0) return sw::send(torch::ones({1 << 20}, groups.device()), 2, world);
+  if (world.rank() == 1) return void(sw::recv(2, world));
+  go_wrong(arguments.at(0));
+}
+
+// CALL: each of three ranks waits for the next. All are in a "send" or a "recv", or else rank 0 is
+// in a "barrier" or an "async" all-reduce. With "late" there is no cycle, since rank 0 only sleeps.
+SCENARIO(cycle_of_waits) {
+  const sw::ProcessGroupManager groups(layout);
+  const sw::Group& world = groups.world();
+  const std::string& call = arguments.at(0);
+  const int next = (world.rank() + 1) % 3;
+  const auto x = torch::ones({1}, groups.device());
+  if (call == "send") return sw::send(x, next, world);
+  if (world.rank() == 0 && call == "barrier") return sw::barrier(world);
+  if (world.rank() == 0 && call == "async") return void(sw::all_reduce_async(x, world).wait());
+  if (world.rank() == 0 && call == "late") {
+    sleep(2);
+    return sw::send(x, 2, world);
+  }
+  sw::recv(next, world).cpu();
+  if (world.rank() == 2) sw::send(x, 1, world);
+}
+
 // HOW: rank 1 goes wrong in the middle of a backward pass that, except on shm, has buckets in
 // flight.
 SCENARIO(fault_in_backward) {

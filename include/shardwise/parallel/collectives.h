@@ -45,6 +45,28 @@ at::Tensor reduce_scatter(const at::Tensor& x, int64_t dim, const Group& group, 
 at::Tensor all_to_all(const at::Tensor& x, int64_t split_dim, int64_t join_dim, const Group& group,
                       const OptionalPartition& split = {}, const OptionalPartition& joined = {});
 
+/// What `all_to_all_uneven` returns.
+struct Received {
+  at::Tensor values;    ///< The slices that have arrived, concatenated in rank order.
+  Partition partition;  ///< The length of each sender's slice.
+};
+/// Sends slice r of `x` along `dim` to rank r. `sent` gives the lengths of this rank's slices, and
+/// may differ between the ranks.
+Received all_to_all_uneven(const at::Tensor& x, int64_t dim, const Partition& sent,
+                           const Group& group);
+
+/// Sends `x` to the group's rank `to`, and waits until that rank has called `recv`. The two ranks
+/// make their calls with each other in the same order, and the group's other ranks take no part.
+void send(const at::Tensor& x, int to, const Group& group);
+/// The tensor that the group's rank `from` sends, with its dtype and shape. One from a GPU arrives
+/// on this rank's GPU.
+at::Tensor recv(int from, const Group& group);
+/// Sends `x` to `peer`, and returns the tensor that `peer` sends by the same call.
+at::Tensor send_recv(const at::Tensor& x, int peer, const Group& group);
+/// Rank r gets the `x` of rank r - `offset`, round the ring. All ranks call it. The shapes and
+/// dtypes may differ.
+at::Tensor shift(const at::Tensor& x, int offset, const Group& group);
+
 /// Overwrites `x` with the root's, and returns it.
 at::Tensor broadcast_(const at::Tensor& x, int root, const Group& group);
 /// The reduction on the root, and an undefined tensor on the other ranks.

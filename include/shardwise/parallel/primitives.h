@@ -2,8 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "shardwise/parallel/group.h"
-#include "shardwise/parallel/partition.h"
+#include "shardwise/parallel/collectives.h"
 
 /// Differentiable collectives. Each one's backward is another of them, so higher derivatives work.
 /// In a group of one they return `x` itself.
@@ -49,5 +48,13 @@ at::Tensor all_reduce_with_grad(const at::Tensor& x, const Group& group);
 at::Tensor all_to_all_with_grad(const at::Tensor& x, int64_t split_dim, int64_t join_dim,
                                 const Group& group, const OptionalPartition& split = {},
                                 const OptionalPartition& joined = {});
+
+/// Forward: `all_to_all_uneven`. Backward: each slice's gradient goes back to its sender.
+Received all_to_all_uneven_with_grad(const at::Tensor& x, int64_t dim, const Partition& sent,
+                                     const Group& group);
+
+/// Forward: `shift` by `offset`. Backward: `shift` by `-offset`.
+/// Either all ranks' `x` needs a gradient, or none does.
+at::Tensor shift_with_grad(const at::Tensor& x, int offset, const Group& group);
 
 }  // namespace shardwise

@@ -45,6 +45,27 @@ TEST_P(Failures, ARankThatDiesOrLeavesIsNamed) {
   }
 }
 
+TEST_P(Failures, ASenderAndAReceiverNameTheirLostPeer) {
+  for (const auto& [how, cause] :
+       {std::pair{"kill", "rank 2 died"}, {"return", "rank 2 left early"}}) {
+    BareJob job(3, scenario("fault_between_two", layout("tensor: 3"), {how}));
+    for (const int rank : {0, 1}) EXPECT_THAT(failure_of(job[rank]), Mentions("PeerError", cause));
+  }
+}
+
+TEST_P(Failures, ACycleOfWaitsIsNamedWithoutATimeout) {
+  for (const std::string call : {"send", "recv", "barrier", "async"}) {
+    BareJob job(3, scenario("cycle_of_waits", layout("tensor: 3"), {call}));
+    for (const int rank : {0, 1, 2}) {
+      EXPECT_THAT(failure_of(job[rank]),
+                  Mentions("PeerError", "in a cycle", "rank 2 waits for rank 0 in"))
+          << call;
+    }
+  }
+  BareJob job(3, scenario("cycle_of_waits", layout("tensor: 3"), {"late"}));
+  for (const int rank : {0, 1, 2}) EXPECT_EQ(job[rank].finish().code, 0);
+}
+
 TEST_P(Failures, TheDeathOfRankZeroIsSurvived) {
   BareJob job(3, scenario("fault", layout("tensor: 3"), {"kill", "0", "later"}));
   for (const int rank : {1, 2}) EXPECT_THAT(failure_of(job[rank]), Mentions("rank 0 died"));
