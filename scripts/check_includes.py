@@ -16,6 +16,7 @@ FOLDERS: dict[str, list[str]] = {
     "src/kernels": [],
     "src/memory": ["parallel/memory_pool.h"],
     "src/config": ["config/layout.h"],
+    "src/schedule": [],
     "src/transport/liveness": [],
     "src/transport": [],
     "src/transport/shm": [],

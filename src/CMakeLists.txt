@@ -20,6 +20,9 @@ target_sources(shardwise_core PRIVATE
   safetensors/output_file.cpp
   safetensors/reader.cpp
   safetensors/save_folder.cpp
+  schedule/balance.cpp
+  schedule/schedule.cpp
+  schedule/simulator.cpp
   transport/liveness/blocking_worker.cpp
   transport/liveness/call_log.cpp
   transport/liveness/deadline.cpp

@@ -18,6 +18,8 @@ add_tensor_tests(memory memory_pool_test.cpp)
 
 add_plain_tests(config grid_test.cpp layout_test.cpp)
 
+add_plain_tests(schedule balance_test.cpp schedule_test.cpp LABEL stress)
+
 add_plain_tests(transport stress_test.cpp LABEL stress)
 add_suite(transport faults "*/FaultRounds.*" SHARDS 4 LABEL stress)
 add_plain_tests(transport/liveness

@@ -123,7 +123,7 @@ function(add_plain_tests folder)
   # This suite runs whatever `add_suite` has not taken, so no test can be left out by mistake.
   add_shards(${folder}.plain ${program} "-$<TARGET_PROPERTY:${program},other_suites>")
   add_to_check(${folder} ${program})
-  if(NOT folder MATCHES "^(util|kernels|config|safetensors|parallel)")  # these start no job
+  if(NOT folder MATCHES "^(util|kernels|config|schedule|safetensors|parallel)")  # these start no job
     add_to_check(${folder} shardwise_command scenarios)
   endif()
 endfunction()
