@@ -6,6 +6,7 @@ add_executable(shardwise_command
   output_relay.cpp
   rank_process.cpp
   run_command.cpp
+  schedule_drawing.cpp
   supervisor.cpp)
 add_executable(shardwise::command ALIAS shardwise_command)
 set_target_properties(shardwise_command PROPERTIES OUTPUT_NAME shardwise EXPORT_NAME command)

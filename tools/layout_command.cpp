@@ -5,6 +5,8 @@
 #include <iomanip>
 
 #include "config/grid.h"
+#include "schedule_drawing.h"
+#include "shardwise/errors.h"
 #include "util/text.h"
 
 namespace shardwise::tools {
@@ -50,14 +52,40 @@ void print_zero_stage(int64_t stage, int copies, std::ostream& out) {
       << " split over " << copies << " data ranks\n";
 }
 
+void print_stages(const Layout& layout, const Grid& grid, std::ostream& out) {
+  std::vector<std::vector<int>> ranks(grid.stages());
+  for (const auto& pipeline : grid.all_groups("pipeline")) {
+    for (size_t stage = 0; stage < ranks.size(); ++stage) ranks[stage].push_back(pipeline[stage]);
+  }
+  out << '\n';
+  int64_t first = 0;
+  for (size_t stage = 0; stage < ranks.size(); ++stage) {
+    out << "stage " << stage << ": " << detail::name_ranks(ranks[stage]);
+    if (!layout.pipeline_layers.empty()) {
+      const int64_t count = layout.pipeline_layers[stage];
+      out << (count == 1 ? "; layer " : detail::concat("; layers ", first, " to "))
+          << first + count - 1;
+      first += count;
+    }
+    out << '\n';
+  }
+  if (layout.pipeline_layers.empty()) out << "The layers are balanced by their costs.\n";
+}
+
 }  // namespace
 
 void print_layout(const LayoutOptions& options, std::ostream& out) {
   const Layout layout = Layout::from_file(options.file);
   const Grid grid(layout, options.ranks);
+  if (options.micro_batches && grid.stages() == 1) {
+    throw ConfigError("--micro-batches draws a pipeline's schedule, but this layout has one stage");
+  }
   if (!options.json) {
     print_grid(grid, out);
-    return print_zero_stage(layout.zero, grid.axes().back().size, out);
+    print_zero_stage(layout.zero, grid.axes().back().size, out);
+    if (grid.stages() == 1) return;
+    print_stages(layout, grid, out);
+    return draw_schedule(layout, grid.stages(), options.micro_batches.value_or(8), out);
   }
   nlohmann::ordered_json groups;
   for (const auto& name : grid.names()) groups[name] = grid.all_groups(name);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <ostream>
 #include <string>
 
@@ -9,6 +10,7 @@ struct LayoutOptions {
   std::string file;
   int ranks = 1;
   bool json = false;
+  std::optional<int> micro_batches;
 };
 
 /// `shardwise layout`. Throws `ConfigError` if the layout is wrong or does not fit.

@@ -39,7 +39,13 @@ int main(int argc, char** argv) try {
   layout->add_option("file", layout_options.file, "A YAML file with a `parallel` section")
       ->required();
   layout->add_option("-n,--ranks", layout_options.ranks, "Ranks in the job")->required();
-  layout->add_flag("--json", layout_options.json, "Print each group's lists of ranks as JSON");
+  CLI::Option* json =
+      layout->add_flag("--json", layout_options.json, "Print each group's lists of ranks as JSON");
+  layout
+      ->add_option("-m,--micro-batches", layout_options.micro_batches,
+                   "Micro-batches in the drawing of a pipeline's schedule (default: 8)")
+      ->check(CLI::Range(1, 256))
+      ->excludes(json);
 
   // What follows `--` is the program's. CLI11 must not see it: it would read `[x,y]` as a list.
   char** const end = argv + argc;

@@ -41,6 +41,12 @@ struct ProcessGroupManager::State {
   void start_alone(const Grid& grid) {
     for (const auto& name : grid.names())
       add(name, detail::Communicator::single_rank(name, 0, device));
+    find_pipeline(0);
+  }
+
+  void find_pipeline(int rank) {
+    pipeline = layout.pipeline ? groups.at("pipeline")
+                               : Group(detail::Communicator::single_rank("pipeline", rank, device));
   }
 
   void start(const detail::Launch& launch, const c10::intrusive_ptr<c10d::Store>& store,
@@ -156,6 +162,7 @@ struct ProcessGroupManager::State {
       if (axis.size > 1) axes.push_back(groups.at(axis.name));
     }
     groups.erase(Grid::kRest);
+    find_pipeline(job->rank);
   }
 
   void add(const std::string& name, std::shared_ptr<detail::Communicator> communicator) {
@@ -166,6 +173,7 @@ struct ProcessGroupManager::State {
   c10::Device device = c10::kCPU;
   std::shared_ptr<detail::Job> job;  // null for one rank
   std::map<std::string, Group> groups;
+  Group pipeline;
   std::vector<Group> axes;
   std::shared_ptr<detail::ZeroSetup> zero_setup = std::make_shared<detail::ZeroSetup>(0);
   int exceptions_at_start = std::uncaught_exceptions();
@@ -210,6 +218,8 @@ ProcessGroupManager ProcessGroupManager::alone(const Layout& layout, c10::Device
   Layout one = layout;
   one.data = one.model = one.tensor = 1;
   for (auto& axis : one.axes) axis.second = 1;
+  if (one.pipeline) one.pipeline = 1;
+  one.pipeline_layers.clear();
   ProcessGroupManager manager;
   manager.state_ = std::make_shared<State>(one);
   manager.state_->device = device;
@@ -224,11 +234,14 @@ const Group& ProcessGroupManager::group(ParallelMode mode) const {
 const Group& ProcessGroupManager::group(const std::string& name) const {
   const auto found = state_->groups.find(name);
   if (found != state_->groups.end()) return found->second;
+  if (name == "pipeline") return pipeline();
   std::vector<std::string> names;
   for (const auto& entry : state_->groups) names.push_back(entry.first);
   throw ConfigError(concat("there is no group '", name, "'; use one of ", detail::join(names),
                            ", or add it to the layout's `axes` or `groups`"));
 }
+
+const Group& ProcessGroupManager::pipeline() const { return state_->pipeline; }
 
 const std::vector<Group>& ProcessGroupManager::axes() const { return state_->axes; }
 

@@ -15,6 +15,7 @@ constexpr int64_t kAuto = Layout::kAuto;
 std::string largest_key(const Layout& layout) {
   if (layout.model > 1) return "model";
   if (layout.tensor > 1) return "tensor";
+  if (layout.pipeline > 1) return "pipeline";
   return layout.data > 1 ? "data" : "axes";
 }
 
@@ -28,6 +29,7 @@ Grid::Grid(const Layout& layout, int world_size) : world_size_(world_size), unio
 
   std::vector<std::pair<std::string, int64_t>> inner = {{"tensor", layout.tensor.value_or(1)}};
   inner.insert(inner.end(), layout.axes.begin(), layout.axes.end());
+  if (layout.pipeline) inner.emplace_back("pipeline", *layout.pipeline);
   int64_t fixed = 1;
   int64_t* auto_size = nullptr;  // the axis that gets the remaining factor of `model`
   for (auto& [name, size] : inner) {
@@ -53,7 +55,10 @@ Grid::Grid(const Layout& layout, int world_size) : world_size_(world_size), unio
   }
   if (model_is_auto) model = world_size / data;
   if (auto_size != nullptr) *auto_size = model / fixed;
-  inner.emplace_back(kRest, auto_size != nullptr ? 1 : model / fixed);
+  if (layout.pipeline) stages_ = static_cast<int>(inner.back().second);
+  validate_stages(layout, stages_);
+  inner.emplace(inner.end() - (layout.pipeline ? 1 : 0), kRest,
+                auto_size != nullptr ? 1 : model / fixed);
   inner.emplace_back("data", world_size / model);
 
   int stride = 1;
@@ -62,6 +67,7 @@ Grid::Grid(const Layout& layout, int world_size) : world_size_(world_size), unio
     stride *= static_cast<int>(size);
   }
   names_.assign(kModeNames.begin(), kModeNames.end());
+  if (layout.pipeline) names_.emplace_back("pipeline");
   for (const auto& axis : layout.axes) names_.push_back(axis.first);
   for (const auto& group : layout.groups) names_.push_back(group.first);
 }
@@ -115,7 +121,8 @@ std::string describe(const Layout& layout, const Grid& grid) {
        << "\ntimeout_seconds: " << layout.timeout_seconds
        << "\nreduce_in_float32: " << layout.reduce_in_float32
        << "\ncheck_calls: " << layout.check_calls << "\noverlap: " << layout.overlap
-       << "\nzero: " << layout.zero << '\n';
+       << "\nzero: " << layout.zero << "\npipeline_schedule: " << layout.pipeline_schedule
+       << "\npipeline_layers: [" << join(layout.pipeline_layers) << "]\n";
   for (const PlanEntry& entry : layout.plan) {
     text << "plan " << entry.pattern << ": " << entry.style << " over " << entry.group;
     if (entry.pieces) text << ", pieces " << *entry.pieces;

@@ -15,8 +15,8 @@ class Grid {
     int size;
     int stride;  // in world ranks
   };
-  /// The name of the implicit axis of size `model / (tensor x named axes)`. It is the empty string,
-  /// so it cannot collide with a name of the user's.
+  /// The name of the implicit axis of size `model / (tensor x named axes x pipeline)`. It is the
+  /// empty string, so it cannot collide with a name of the user's.
   static inline const std::string kRest;
   /// The name of an axis or group as messages print it.
   static std::string shown(const std::string& name) {
@@ -27,10 +27,13 @@ class Grid {
   Grid(const Layout& layout, int world_size);
 
   int world_size() const { return world_size_; }
-  /// The axes, smallest stride first: tensor, the layout's axes, `kRest`, data.
+  /// The axes, smallest stride first: tensor, the layout's axes, `kRest`, pipeline if the layout
+  /// has that key, and data.
   const std::vector<Axis>& axes() const { return axes_; }
-  /// world, data, model, tensor, then the layout's axes and groups.
+  /// world, data, model, tensor, pipeline if there is that axis, then the layout's axes and groups.
   const std::vector<std::string>& names() const { return names_; }
+
+  int stages() const { return stages_; }
 
   /// The world ranks of the group `name` that holds `rank`, in ascending order.
   std::vector<int> members(const std::string& name, int rank) const;
@@ -41,6 +44,7 @@ class Grid {
   bool spans(const std::string& group, const Axis& axis) const;
 
   int world_size_;
+  int stages_ = 1;
   std::vector<Axis> axes_;
   std::vector<std::string> names_;
   std::map<std::string, std::vector<std::string>> unions_;

@@ -29,7 +29,10 @@ const std::vector<std::string> kKeys = {"data",
                                         "overlap",
                                         "plan",
                                         "share_gpus",
-                                        "zero"};
+                                        "zero",
+                                        "pipeline",
+                                        "pipeline_schedule",
+                                        "pipeline_layers"};
 
 int64_t read_size(const Entry& entry) {
   const auto size = entry.integer();
@@ -65,11 +68,17 @@ std::string read_choice(const Entry& entry) {
   const auto use = [&](const std::string& ours) {
     entry.fail("unknown key `" + entry.key + "`; Shardwise calls this `" + ours + "`");
   };
-  if (stem == "pp" || key.find("pipe") != std::string::npos) {
-    entry.fail("`" + entry.key +
-               "` asks for pipeline parallelism, which Shardwise does not have; remove it, and "
-               "split the model with `tensor`");
+  const auto has = [&](std::string_view part) { return key.find(part) != std::string::npos; };
+  if (has("micro")) {
+    entry.fail("unknown key `" + entry.key +
+               "`; the micro-batches are not part of a layout, but come from the program");
   }
+  if (has("virtual") || has("interleav")) {
+    entry.fail("`" + entry.key + "` asks for interleaved stages, which Shardwise does not have; " +
+               "for less idle time, write `pipeline_schedule: zero_bubble`");
+  }
+  if (stem == "pp" || has("pipe") || has("stages") || has("schedule"))
+    use(has("sched") ? "pipeline_schedule" : has("layer") ? "pipeline_layers" : "pipeline");
   if (stem == "tp") use("tensor");
   if (stem == "dp") use("data");
   if (stem == "mp") use("model");
@@ -82,7 +91,7 @@ std::string axis_name(const std::string& written, const Layout& layout) {
   for (const auto& axis : layout.axes) {
     if (axis.first == written) return written;
   }
-  return is_mode_name(keyword(written)) ? keyword(written) : written;
+  return is_built_in(keyword(written), layout) ? keyword(written) : written;
 }
 
 void read_key(const Entry& entry, Layout& layout) {
@@ -128,6 +137,14 @@ void read_key(const Entry& entry, Layout& layout) {
     layout.overlap = entry.boolean();
   } else if (key == "zero") {
     layout.zero = read_zero_stage(entry);
+  } else if (key == "pipeline") {
+    layout.pipeline = read_size(entry);
+  } else if (key == "pipeline_schedule") {
+    if (entry.word().empty()) entry.reject("write 1f1b or zero_bubble");
+    layout.pipeline_schedule = entry.word();
+  } else if (key == "pipeline_layers") {
+    if (entry.is_null() || entry.word() == "auto") return;
+    for (const Entry& item : entry.items()) layout.pipeline_layers.push_back(item.count());
   } else if (key == "plan") {
     for (const Entry& layer : named()) layout.plan.push_back(read_plan_entry(layer));
   } else {

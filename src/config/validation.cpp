@@ -35,10 +35,12 @@ void validate_sizes(const Layout& layout) {
   check("model", layout.model, false);
   check("tensor", layout.tensor, true);
   for (const auto& [name, size] : layout.axes) check("axes." + name, size, true);
+  check("pipeline", layout.pipeline, true);
 
   if (layout.model > 0 && *layout.model % inside_model != 0) {
     reject(layout, "model",
-           concat("`model` is ", *layout.model, ", but tensor x axes is ", inside_model,
+           concat("`model` is ", *layout.model, ", but tensor x axes",
+                  layout.pipeline ? " x pipeline" : "", " is ", inside_model,
                   "; make `model` a multiple of that, or leave it out"));
   }
 }
@@ -50,8 +52,9 @@ std::set<std::string> validate_names(const Layout& layout) {
            concat("a layout has at most ", kMaxNames, " axes and ", kMaxNames, " groups"));
   }
   std::set<std::string> names(kModeNames.begin(), kModeNames.end());
+  if (layout.pipeline) names.insert("pipeline");
   const auto claim = [&](const std::string& section, const std::string& name) {
-    if (name.empty() || is_mode_name(keyword(name)) || !names.insert(name).second) {
+    if (name.empty() || is_built_in(keyword(name), layout) || !names.insert(name).second) {
       reject(layout, section + "." + name,
              "the name `" + name + "` in `" + section + "` is already taken; choose another");
     }
@@ -95,6 +98,10 @@ void validate_settings(const Layout& layout) {
   if (layout.zero < 0 || layout.zero > 3) {
     reject(layout, "zero", concat("`zero` is ", layout.zero, "; give the stage as 0, 1, 2 or 3"));
   }
+  if (const auto& name = layout.pipeline_schedule; name != "1f1b" && name != "zero_bubble") {
+    reject(layout, "pipeline_schedule",
+           "`pipeline_schedule` is `" + name + "`; write 1f1b or zero_bubble");
+  }
   if (!(layout.timeout_seconds > 0)) {
     reject(layout, "timeout_seconds",
            concat("`timeout_seconds` is ", layout.timeout_seconds,
@@ -127,8 +134,9 @@ void validate_plan(const Layout& layout, const std::set<std::string>& groups) {
 
 }  // namespace
 
-bool is_mode_name(const std::string& name) {
-  return std::find(kModeNames.begin(), kModeNames.end(), name) != kModeNames.end();
+bool is_built_in(const std::string& name, const Layout& layout) {
+  return (layout.pipeline && name == "pipeline") ||
+         std::find(kModeNames.begin(), kModeNames.end(), name) != kModeNames.end();
 }
 
 bool is_style(const std::string& name) {
@@ -141,9 +149,28 @@ void reject(const Layout& layout, const std::string& key, const std::string& pro
   throw ConfigError((origin == layout.origins.end() ? "layout" : origin->second) + ": " + problem);
 }
 
+void validate_stages(const Layout& layout, int64_t stages) {
+  if (stages > kMaxStages) {
+    reject(layout, "pipeline",
+           concat("there would be ", stages, " stages; a pipeline has at most ", kMaxStages));
+  }
+  const auto& layers = layout.pipeline_layers;
+  if (layers.empty()) return;
+  if (std::ssize(layers) != stages) {
+    reject(layout, "pipeline_layers",
+           concat("`pipeline_layers` has a length of ", layers.size(), ", but `pipeline` is ",
+                  stages, "; list one number for each stage, such as [6, 6] for `pipeline: 2`"));
+  }
+  if (std::ranges::min(layers) < 1 || std::ranges::max(layers) > kMaxLayers) {
+    reject(layout, "pipeline_layers",
+           concat("`pipeline_layers` is [", join(layers), "]; give each stage 1 to ", kMaxLayers));
+  }
+}
+
 void validate(const Layout& layout) {
   const auto groups = validate_names(layout);
   validate_sizes(layout);
+  if (layout.pipeline != Layout::kAuto) validate_stages(layout, layout.pipeline.value_or(1));
   validate_settings(layout);
   validate_plan(layout, groups);
 }

@@ -39,6 +39,25 @@ TEST(Grid, RanksRunFastestAlongTensor) {
   EXPECT_THAT(grid.members(Grid::kRest, 5), ElementsAre(5, 7));
 }
 
+TEST(Grid, StagesArePartOfTheModelAndJustInsideData) {
+  EXPECT_THAT(data_model_tensor("{pipeline: 3}", 6), ElementsAre(2, 3, 1));
+  EXPECT_THAT(data_model_tensor("{model: 6, pipeline: 3}", 6), ElementsAre(1, 6, 2));
+  EXPECT_EQ(grid_of("{tensor: 2, pipeline: auto}", 6).stages(), 3);
+  const Grid grid = grid_of("{model: 8, tensor: 2, pipeline: 2, groups: {g: [Pipeline]}}", 16);
+  EXPECT_THAT(grid.members("pipeline", 11), ElementsAre(11, 15));
+  EXPECT_THAT(grid.members("g", 11), ElementsAre(11, 15));
+  EXPECT_THAT(grid.members(Grid::kRest, 11), ElementsAre(9, 11));
+  EXPECT_THROW(grid_of("{pipeline: auto, pipeline_layers: [1, 1]}", 3), shardwise::ConfigError);
+  EXPECT_THROW(grid_of("{pipeline: auto}", 65), shardwise::ConfigError);
+}
+
+TEST(Grid, AnAxisMayBeCalledPipelineInALayoutWithoutThatKey) {
+  const Grid grid = grid_of("{axes: {pipeline: 2}}", 2);
+  EXPECT_THAT(grid.members("pipeline", 0), ElementsAre(0, 1));
+  EXPECT_EQ(grid.stages(), 1);
+  EXPECT_THROW(grid_of("{pipeline: 1, axes: {pipeline: 2}}", 2), shardwise::ConfigError);
+}
+
 TEST(Grid, NamedGroupsAreUnionsOfAxes) {
   const Grid grid =
       grid_of("{tensor: 2, axes: {h: 2, w: 2}, groups: {s: [w, h], batch: [Data, h]}}", 16);

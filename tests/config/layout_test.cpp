@@ -113,9 +113,18 @@ TEST(Layout, MistakesGetLineAndRemedy) {
   EXPECT_THAT(on_line_3("dp: 2"), Mentions("`data`"));
   EXPECT_THAT(on_line_3("timeout: 2"), Mentions("`timeout_seconds`"));
   EXPECT_THAT(on_line_3("colour: red"), Mentions("the keys here are"));
-  for (const std::string key : {"pipeline", "pp", "pipeline_model_parallel_size"}) {
-    EXPECT_THAT(on_line_3(key + ": 2"), Mentions("pipeline parallelism"));
+  for (const std::string key : {"pp", "pipeline_model_parallel_size", "num_stages"}) {
+    EXPECT_THAT(on_line_3(key + ": 2"), Mentions("calls this `pipeline`"));
   }
+  EXPECT_THAT(on_line_3("schedule: 1f1b"), Mentions("calls this `pipeline_schedule`"));
+  EXPECT_THAT(on_line_3("virtual_pipeline_model_parallel_size: 2"), Mentions("interleaved"));
+  EXPECT_THAT(on_line_3("pipeline_micro_batches: 2"), Mentions("come from the program"));
+  EXPECT_THAT(on_line_3("pipeline: 65"), Mentions("at most 64"));
+  EXPECT_THAT(on_line_3("pipeline: 3"), Mentions("multiple of 3 ranks"));
+  EXPECT_THAT(on_line_3("pipeline_schedule: gpipe"), Mentions("`gpipe`", "1f1b or zero_bubble"));
+  EXPECT_THAT(on_line_3("pipeline_layers: [3, 4]"), Mentions("length of 2", "`pipeline` is 1"));
+  EXPECT_THAT(on_line_3("pipeline_layers: [0]"), Mentions("`0`", "1 or more"));
+
   EXPECT_THAT(on_line_3("backend: mpi"), Mentions("`mpi`", "gloo"));
   EXPECT_THAT(on_line_3("device: cuda:-1"), Mentions("cuda:N"));
   EXPECT_THAT(on_line_3("timeout_seconds: 0"), Mentions("above 0"));

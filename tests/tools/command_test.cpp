@@ -252,4 +252,17 @@ TEST(LayoutCommand, PrintsTheGridOrJson) {
   EXPECT_THAT(misfit.output, Mentions("tensor2.yaml:3:", "multiple of 2", "are 3"));
 }
 
+TEST(LayoutCommand, ShowsTheStagesAndDrawsTheSchedule) {
+  const Scratch folder;
+  folder.write("a.yaml",
+               "parallel: {pipeline: 2, pipeline_schedule: Zero-Bubble, pipeline_layers: [3, 1]}");
+  const Command command = {program("shardwise"), "layout", folder.path() / "a.yaml", "-n", "4"};
+  EXPECT_THAT(run(command + Command{"--micro-batches", "2"}).output,
+              Mentions("data 2 x pipeline 2 x tensor 1", "stage 0: ranks 0, 2; layers 0 to 2\n",
+                       "stage 1: ranks 1, 3; layer 3\n", "stage 0  F0 F1 .  B0 W0 B1 W1\n",
+                       "stage 1  .  F0 B0 F1 B1 W0 W1\n", "idle: 14.3% of a step (1f1b: 33.3%)"));
+  EXPECT_THAT(run(command + Command{"-m", "256"}).output, Mentions("stage 0  FF.BWFBW"));
+  EXPECT_NE(run(command + Command{"-m", "257"}).code, 0);
+}
+
 }  // namespace

@@ -49,9 +49,9 @@ struct Layout {
 
   /// Copies of the model. Unset: `kAuto`, or 1 when another size is `kAuto`.
   std::optional<int64_t> data = {};
-  /// Ranks that together hold one copy. Unset: tensor x axes.
+  /// Ranks that together hold one copy. Unset: tensor x axes x pipeline.
   std::optional<int64_t> model = {};
-  /// Ranks that split a layer. Unset: model / axes, or 1.
+  /// Ranks that split a layer. Unset: model / (axes x pipeline), or 1.
   std::optional<int64_t> tensor = {};
   /// Further axes inside `model`. The first varies fastest as the rank number rises.
   std::vector<std::pair<std::string, int64_t>> axes = {};
@@ -83,6 +83,13 @@ struct Layout {
   /// `data`. From 2, `fully_shard` splits weights and gradients too. At 3, backward gathers each
   /// weight again, so that only one or two layers are whole at a time.
   int64_t zero = 0;
+
+  /// The number of pipeline stages, at most 64. It is part of `model`. Unset: 1.
+  std::optional<int64_t> pipeline = {};
+  /// "1f1b" or "zero_bubble".
+  std::string pipeline_schedule = "1f1b";
+  /// How many layers each stage gets. Empty: the stages are balanced by the layers' costs.
+  std::vector<int64_t> pipeline_layers = {};
 
   /// Reads a YAML file of at most 1 MB. Throws `ConfigError` with the file, line and remedy.
   static Layout from_file(const std::filesystem::path& path);

@@ -50,6 +50,8 @@ class ProcessGroupManager {
   const Group& tensor() const { return group(ParallelMode::Tensor); }
   /// One of the four groups above.
   const Group& group(ParallelMode mode) const;
+  /// One rank of each pipeline stage, in the stages' order. Without stages it is a group of one.
+  const Group& pipeline() const;
   /// A mode, an axis or a named group. An unknown name is a `ConfigError`.
   const Group& group(const std::string& name) const;
 
