@@ -35,7 +35,8 @@ target_sources(shardwise PRIVATE
   model/shared_weights.cpp
   model/summary.cpp
   sharded_weight.cpp
-  sync_batch_norm.cpp)
+  sync_batch_norm.cpp
+  weight_grad_queue.cpp)
 
 if(TARGET torch_cuda)
   add_library(shardwise_cuda OBJECT dropout_mask.cu)

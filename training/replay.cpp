@@ -56,6 +56,7 @@ void ThreadSettings::restore() const {
   }
   at::autocast::set_autocast_cache_enabled(caches_casts_);
   scoped_splits() = dropout_splits_;
+  WeightGradQueue::current() = weight_grad_queue_;
 }
 
 Replay::Replay(TensorFunction function, std::vector<at::Tensor> inputs)

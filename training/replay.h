@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "layers/weight_grad_queue.h"
 #include "parallel/collectives/rng_state.h"
 #include "shardwise/layers/placement.h"
 #include "shardwise/training/recompute.h"
@@ -22,6 +23,7 @@ class ThreadSettings {
   std::array<std::pair<bool, at::ScalarType>, 2> autocast_;
   bool caches_casts_;
   Placement dropout_splits_;
+  std::shared_ptr<WeightGradQueue> weight_grad_queue_ = WeightGradQueue::current();
 };
 
 /// A function that can be run again as it ran the first time.

@@ -8,6 +8,7 @@
 #include "layers/linear/input_collectives.h"
 #include "layers/linear/lora_blocks.h"
 #include "layers/needs_grad.h"
+#include "layers/weight_grad_queue.h"
 
 namespace shardwise::detail {
 namespace {
@@ -46,7 +47,23 @@ struct LinearCall : torch::CustomClassHolder {
   std::shared_ptr<DataShard> data_shard;
   std::vector<LoraBlock> lora_blocks;
   std::string caller;
+  std::shared_ptr<WeightGradQueue> queue;  // null unless the weight's gradient may go through one
+  Tensor queued_weight;
 };
+
+/// Hands the weight's gradient to the call's queue, if that takes it.
+bool queue_weight_grad(const LinearCall& call, const Tensor& output_grad, const Tensor& rows) {
+  if (!call.queue || !call.queue->is_open()) return false;
+  // Unless it is put off, a shard's reduce-scatter is better run beside the next product.
+  if (call.data_shard && !call.queue->postpones()) return false;
+  call.queue->add({output_grad, rows}, [=, weight = call.queued_weight, shard = call.data_shard,
+                                        sums = call.sums_for(kWeight)] {
+    if (!shard) return accumulate_weight_grad(weight, output_grad, rows, sums);
+    accumulate_gradient(weight,
+                        shard->reduce_scatter(weight_grad_matmul(output_grad, rows, sums))());
+  });
+  return true;
+}
 
 /// The output of a column layer that runs its own collectives.
 Tensor gather_and_multiply(const Tensor& x, const ReadyOperands& operands,
@@ -132,7 +149,7 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     Future weight_grad;
     const auto start_weight_grad = [&] {
       rows = as_rows(gathered ? gathered() : saved[kSavedInput]);
-      if (!needs(kWeight)) return;
+      if (!needs(kWeight) || queue_weight_grad(call, output_grad, rows.detach())) return;
       results[kWeight] = weight_grad_matmul(output_grad, rows, call.sums_for(kWeight));
       if (call.data_shard)
         weight_grad = call.data_shard->reduce_scatter(std::exchange(results[kWeight], {}));
@@ -194,6 +211,8 @@ Tensor run_linear_function(const Tensor& x, const LinearOperands& operands,
   call->scales = operands.scales;
   call->data_shard = operands.data_shard;
   call->lora_blocks = operands.lora_blocks.vec();
+  call->queue = WeightGradQueue::current_for(tensors[kWeight]);
+  if (call->queue) call->queued_weight = tensors[kWeight];
   if (call->communicates()) call->caller = CallScope::current();
   const auto optional = [&](Argument argument) {
     return tensors[argument].defined() ? OptionalTensor(tensors[argument]) : std::nullopt;

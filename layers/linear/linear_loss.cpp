@@ -2,10 +2,15 @@
 // or averaged, the upstream gradient is a scalar. The forward pass can then compute the gradients
 // while it has each chunk's logits, and backward only scales them. That costs the three matmuls of
 // an ordinary layer. In all other cases, backward recomputes the logits.
+//
+// A pipeline's micro-batch often has fewer rows than the layer is wide. The logits' gradient is
+// then smaller than the weight's, so forward keeps that, and backward leaves the last matmul to the
+// queue.
 
 #include "layers/linear/linear_loss.h"
 
 #include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -13,6 +18,7 @@
 #include "layers/linear/linear_function.h"
 #include "layers/linear/matmul.h"
 #include "layers/needs_grad.h"
+#include "layers/weight_grad_queue.h"
 #include "memory/pooled_tensor.h"
 #include "parallel/groups/call_signature.h"
 
@@ -73,7 +79,7 @@ struct ChunkedCrossEntropy : torch::CustomClassHolder {
     const Tensor losses = at::empty({rows}, wide);
     if (upstream.defined()) {
       gradients = {needed[0] ? at::empty(x.sizes(), wide) : Tensor(),
-                   needed[1] ? at::empty(weight.sizes(), wide) : Tensor(),
+                   needed[1] && !queue ? at::empty(weight.sizes(), wide) : Tensor(),
                    needed[2] ? at::zeros(bias.sizes(), wide) : Tensor()};
     }
 
@@ -93,10 +99,22 @@ struct ChunkedCrossEntropy : torch::CustomClassHolder {
       if (needed[2]) gradients[2].add_(logits.sum(0));
       if (scales.defined()) products.mul_(scales);
       if (needed[0]) input_grad_matmul_out(part(gradients[0]), products, weight);
-      if (needed[1])
+      if (queue) {
+        kept.emplace_back(products, part(x).detach());
+      } else if (needed[1]) {
         weight_grad_matmul_out(gradients[1], products, part(x), /*accumulate=*/chunk > 0);
+      }
     }
     return losses;
+  }
+
+  /// Adds the gradient for the `kept` chunks, times `scale`, to the weight's.
+  void queue_weight_grad(const Tensor& weight, const Tensor& scale) const {
+    for (const auto& [logits_grad, x] : kept) {
+      queue->add({}, [weight, logits_grad = logits_grad, scaled = x * scale] {
+        accumulate_weight_grad(weight, logits_grad, scaled, Sums::Rounded);
+      });
+    }
   }
 
   /// For higher derivatives: the plain, differentiable way, with all logits at once.
@@ -134,6 +152,8 @@ struct ChunkedCrossEntropy : torch::CustomClassHolder {
   LossOptions options;
   std::array<bool, 3> needed;  // the gradients of the input, the weight and the bias
   variable_list gradients;
+  std::shared_ptr<WeightGradQueue> queue;       // if it takes the weight's gradient
+  std::vector<std::pair<Tensor, Tensor>> kept;  // for it: the logits' gradient, and the input
   std::string caller = CallScope::current();
 };
 
@@ -164,6 +184,11 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
     const variable_list saved = context->get_saved_variables();
     const Tensor each_row = upstream[0].expand(chunked->target.sizes());
     variable_list results = std::exchange(chunked->gradients, {});
+    if (chunked->queue && !chunked->queue->is_open()) {  // not the pipeline's pass
+      results.clear();
+      chunked->queue.reset();
+      chunked->kept.clear();
+    }
     if (c10::GradMode::is_enabled()) {
       results = chunked->differentiate(saved, each_row);
     } else if (results.empty()) {
@@ -176,6 +201,9 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
       for (const Tensor& gradient : results) {
         if (gradient.defined()) gradient.mul_(scale);
       }
+      chunked->queue_weight_grad(saved[1], scale);
+      chunked->queue.reset();
+      chunked->kept.clear();
     }
     if (chunked->data_shard && results[1].defined() && !c10::GradMode::is_enabled()) {
       results[1] = chunked->data_shard->reduce_scatter(results[1])();
@@ -206,6 +234,10 @@ Tensor linear_loss(const Tensor& input, at::ScalarType dtype, const LinearOperan
       dtype, operands, wanted, classes, group, options,
       std::array{needs_grad(input), needs_grad(weight), needs_grad(bias)});
   chunked->casts_weight = autocast_dtype(weight) != weight.scalar_type();
+  if (rows.size(0) <= rows.size(1) && !reduction_is_none(options) && !operands.data_shard &&
+      dtype == weight.scalar_type() && dtype == at::toOpMathType(dtype) && chunked->needed[1]) {
+    chunked->queue = WeightGradQueue::current_for(weight);
+  }
   const Tensor loss =
       LinearLoss::apply(rows, operands.data_shard ? weight : autocast(weight),
                         bias.defined() ? std::optional(autocast(bias)) : std::nullopt, chunked);

@@ -7,6 +7,7 @@
 #include "layers/linear/autocast.h"
 #include "layers/linear/cpu_matmul.h"
 #include "layers/needs_grad.h"
+#include "layers/weight_grad_queue.h"
 
 namespace shardwise::detail {
 namespace {
@@ -111,6 +112,13 @@ Tensor weight_grad_matmul(const Tensor& output_grad, const Tensor& x, Sums sums)
 void weight_grad_matmul_out(const Tensor& out, const Tensor& output_grad, const Tensor& x,
                             bool accumulate) {
   product_out(out, output_grad.t(), x.conj(), {}, accumulate);
+}
+
+void accumulate_weight_grad(const Tensor& weight, const Tensor& output_grad, const Tensor& x,
+                            Sums sums) {
+  if (has_plain_gradient(weight))
+    return weight_grad_matmul_out(weight.grad(), output_grad, x, /*accumulate=*/true);
+  accumulate_gradient(weight, weight_grad_matmul(output_grad, x, sums));
 }
 
 Tensor add_matmul(const Tensor& sum, const Tensor& a, const Tensor& b) {

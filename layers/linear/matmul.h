@@ -39,6 +39,10 @@ at::Tensor weight_grad_matmul(const at::Tensor& output_grad, const at::Tensor& x
 void weight_grad_matmul_out(const at::Tensor& out, const at::Tensor& output_grad,
                             const at::Tensor& x, bool accumulate);
 
+/// Adds the weight's gradient to `weight.grad()`, in place where that is possible.
+void accumulate_weight_grad(const at::Tensor& weight, const at::Tensor& output_grad,
+                            const at::Tensor& x, Sums sums);
+
 /// `sum + a b`, for a contiguous `sum` that may be float32 for 16-bit operands. It overwrites `sum`
 /// unless a derivative is being recorded.
 at::Tensor add_matmul(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b);
