@@ -35,6 +35,7 @@ target_sources(shardwise PRIVATE
   model/shared_weights.cpp
   model/summary.cpp
   sharded_weight.cpp
+  stage_marks.cpp
   sync_batch_norm.cpp
   weight_grad_queue.cpp)
 

@@ -5,6 +5,7 @@
 #include "layers/data_shard.h"
 #include "layers/labels.h"
 #include "layers/look_up.h"
+#include "layers/stage_marks.h"
 #include "parallel/collectives/arguments.h"
 #include "parallel/collectives/replicated_inputs.h"
 #include "parallel/groups/communicator.h"
@@ -131,6 +132,7 @@ void EmbeddingImpl::check_ids(const at::Tensor& ids) {
     detail::check_tensor(ids);
     detail::require(ids.scalar_type() == at::kLong || ids.scalar_type() == at::kInt, "the ids are ",
                     ids.scalar_type(), "; give int64 or int32");
+    detail::require_on_this_stage(weight);
     sharded_.require_filled(weight_scale.defined() ? weight_scale : weight);
     detail::check_indices(ids, options.num_embeddings(), "id");
   } catch (const detail::InvalidArgument& invalid) {

@@ -9,6 +9,7 @@
 #include "layers/gathered_rows.h"
 #include "layers/gradient_sum.h"
 #include "layers/int8_codes.h"
+#include "layers/stage_marks.h"
 #include "shardwise/layers/skip_init.h"
 #include "shardwise/parallel/collectives.h"
 #include "util/require.h"
@@ -126,6 +127,7 @@ at::Tensor ShardedWeight::gathered(const at::Tensor& weight) const {
 
 void ShardedWeight::shard(Split split, const at::Tensor& weight, const at::Tensor& bias) {
   if (data_shard_) throw ConfigError("the layer is split over `data`; call fully_shard after this");
+  refuse_if_placed(weight, "split");
   check_not_summed_over(weight, split.group);
   split_ = std::move(split);
   keep_shard(weight, split_);

@@ -10,6 +10,7 @@
 #include "layers/linear/autocast.h"
 #include "layers/linear/linear_function.h"
 #include "layers/linear/linear_loss.h"
+#include "layers/stage_marks.h"
 #include "parallel/collectives/arguments.h"
 #include "parallel/groups/communicator.h"
 #include "parallel/sharding/split.h"
@@ -79,6 +80,7 @@ void LinearBase::assign(const LinearBase& other) {
 void LinearBase::tie(const Embedding& embedding) {
   detail::refuse_if_quantized(weight_scale, spec_.label, "tied");
   detail::refuse_if_quantized(embedding->weight_scale, "The table", "tied");
+  for (const Tensor& one : {weight, embedding->weight}) detail::refuse_if_placed(one, "tie_weight");
   const auto describe_tensor = [](const Tensor& x, const Placement& placement) {
     const bool is_whole = placement.back().group.size() == 1;
     return concat(at::IntArrayRef(detail::whole_shape(x.sizes(), placement)), " ",
@@ -159,6 +161,7 @@ void LinearBase::check_input(const Tensor& input) {
   const int64_t width =
       spec_.is_column() || spec_.has_whole_io ? spec_.in_features : weight.size(1);
   try {
+    detail::require_on_this_stage(weight);
     spec_.sharded.require_filled(weight_scale.defined() ? weight_scale : weight, bias);
     detail::require(
         !tie_came_apart(),

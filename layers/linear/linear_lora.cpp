@@ -8,6 +8,7 @@
 #include "layers/data_shard.h"
 #include "layers/gradient_sum.h"
 #include "layers/linear/lora_blocks.h"
+#include "layers/stage_marks.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/layers/linear.h"
 #include "util/row_blocks.h"
@@ -38,6 +39,8 @@ void LinearBase::add_lora(std::vector<LoraBlock> blocks, const std::string& path
   lora_a = (spec_.is_column() ? whole : local_part(whole, {split})).to(options).requires_grad_();
   lora_b = at::zeros({rows, widest}, options).requires_grad_();
   lora_blocks_ = std::move(blocks);
+  detail::place_like(lora_a, weight);
+  detail::place_like(lora_b, weight);
   for (const Tensor& shared : {weight, weight_scale}) {
     detail::sum_gradients_like(lora_a, shared, path + ".lora_a");
     detail::sum_gradients_like(lora_b, shared, path + ".lora_b");
@@ -46,6 +49,13 @@ void LinearBase::add_lora(std::vector<LoraBlock> blocks, const std::string& path
 }
 
 void LinearBase::merge_lora() {
+  if (!detail::is_on_other_stages(weight)) add_lora_to_weight();
+  lora_a = lora_b = Tensor();
+  lora_blocks_.clear();
+  register_lora();
+}
+
+void LinearBase::add_lora_to_weight() {
   const torch::NoGradGuard no_grad;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const auto shard = spec_.sharded.data_shard();
@@ -63,9 +73,6 @@ void LinearBase::merge_lora() {
       rows.copy_(at::addmm(rows.to(b.dtype()), b.slice(0, row, row + step), lora_a));
     } while ((row += step) < weight.size(0));
   }
-  lora_a = lora_b = Tensor();
-  lora_blocks_.clear();
-  register_lora();
 }
 
 }  // namespace shardwise

@@ -33,10 +33,10 @@ std::string find_drift(const std::vector<detail::ModelTensor>& tensors,
   for (const auto& entry : tensors) {
     const detail::CallScope name(entry.name());
     const at::Tensor own = entry.tensor.detach();
-    const detail::Replicas replicas(entry.placement, groups);
-    if (replicas.count() == 1) continue;
+    const detail::Replicas replicas = entry.replicas(groups);
+    if (replicas.count() == 1 || !entry.is_here()) continue;
     const at::Tensor first = own.clone();
-    for (const Group& axis : replicas.axes()) broadcast_(first, 0, axis);
+    for (const Group& group : replicas.groups()) broadcast_(first, 0, group);
     if (!finding.empty()) continue;
     if (const auto distance = drift(own, first, tolerance)) {
       finding = concat(entry.is_parameter ? "the parameter `" : "the buffer `", entry.name(),

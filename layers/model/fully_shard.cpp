@@ -6,7 +6,6 @@
 #include "layers/model/data_parallel_hook.h"
 #include "layers/model/weight_layers.h"
 #include "parallel/groups/zero_setup.h"
-#include "parallel/sharding/replicas.h"
 
 namespace shardwise {
 
@@ -17,6 +16,7 @@ void fully_shard(ModuleRef model, const ProcessGroupManager& groups) {
   const detail::CallScope caller("fully_shard");
   const auto parameters = detail::model_parameters(model);
   detail::refuse_data_parallel(parameters, "fully_shard");
+  for (const auto& entry : parameters) detail::refuse_if_placed(entry.tensor, "fully_shard");
   detail::reject_id_dependent_options(model.get(), data);
   detail::check_same_model(parameters, data);
 
@@ -32,7 +32,7 @@ void fully_shard(ModuleRef model, const ProcessGroupManager& groups) {
              !layers.at(name).sharded->is_split_over_data();
     };
     if (!std::ranges::all_of(entry.names, is_ours) || detail::is_summed_over(entry.tensor, data) ||
-        !detail::Replicas(entry.placement, groups).spans(data))
+        !entry.replicas(groups).spans(data))
       continue;
     const std::string label = detail::distinct_name("`" + entry.name() + "`", data);
     const detail::CallScope name(label);
@@ -50,7 +50,7 @@ GatheredWeights::GatheredWeights(ModuleRef model) {
   const detail::CallScope caller("GatheredWeights");
   std::map<const c10::TensorImpl*, std::shared_ptr<void>> by_weight;
   for (const auto& layer : detail::weight_layers(model.get())) {
-    if (!layer.sharded->is_split_over_data()) continue;
+    if (!layer.sharded->is_split_over_data() || detail::is_on_other_stages(layer.weight)) continue;
     auto& held = by_weight[layer.weight.unsafeGetTensorImpl()];
     held = layer.sharded->hold_gathered(layer.weight, layer.scales, held);
     held_.push_back(held);

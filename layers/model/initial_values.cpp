@@ -64,7 +64,10 @@ void initialize(ModuleRef model, const std::function<void(const std::string&, at
   for (const auto& entry : detail::model_parameters(model)) {
     const detail::CallScope name(entry.name());
     // Contiguous, because the order in which values are drawn follows the strides.
-    const at::Tensor whole = whole_tensor(entry.tensor, entry.placement).cpu().contiguous();
+    // Another stage's tensor is filled too, so that the draws stay those of one process.
+    const at::Tensor whole = entry.is_here()
+                                 ? whole_tensor(entry.tensor, entry.placement).cpu().contiguous()
+                                 : at::zeros(entry.whole_shape(), entry.tensor.dtype());
     const auto shape = whole.sizes().vec();
     fill(entry.name(), whole);
     if (whole.sizes() != shape) {
@@ -72,6 +75,7 @@ void initialize(ModuleRef model, const std::function<void(const std::string&, at
                                  "` from ", at::IntArrayRef(shape), " to ", whole.sizes(),
                                  "; change only its values"));
     }
+    if (!entry.is_here()) continue;
     entry.tensor.copy_(entry.placement.empty() ? whole : local_part(whole, entry.placement));
   }
 }

@@ -11,7 +11,6 @@
 #include "layers/model/path_labels.h"
 #include "parallel/collectives/rng_state.h"
 #include "parallel/groups/call_signature.h"
-#include "parallel/sharding/replicas.h"
 #include "shardwise/parallel/collectives.h"
 
 namespace shardwise {
@@ -20,9 +19,10 @@ namespace {
 using NamedTensors = torch::OrderedDict<std::string, at::Tensor>;
 
 /// Whether `mine` is true on any rank that holds a shard of the tensor.
-bool any_part(bool mine, const Placement& placement) {
+bool any_part(bool mine, const detail::ModelTensor& entry, const ProcessGroupManager& groups) {
   const at::Tensor answer = at::scalar_tensor(mine, at::kBool);
-  for (const Split& split : placement) all_reduce_(answer, split.group, ReduceOp::Max);
+  for (const Split& split : entry.placement) all_reduce_(answer, split.group, ReduceOp::Max);
+  if (entry.stages) all_reduce_(answer, groups.pipeline(), ReduceOp::Max);
   return answer.item<bool>();
 }
 
@@ -53,9 +53,8 @@ void sync_parameters(ModuleRef model, const ProcessGroupManager& groups) {
   detail::tell_dropouts_their_copy(model, groups.data());
   for (const auto& entry : tensors) {
     const detail::CallScope name(entry.name());
-    const detail::Replicas replicas(entry.placement, groups);
     // After a broadcast along each axis in turn, every rank has the first replica's values.
-    for (const Group& axis : replicas.axes()) broadcast_(entry.tensor, 0, axis);
+    for (const Group& group : entry.replicas(groups).groups()) broadcast_(entry.tensor, 0, group);
   }
   detail::warn_of_equal_shards(tensors, groups);
   for (const Group& axis : groups.axes()) {
@@ -73,7 +72,7 @@ NamedTensors full_state(ModuleRef model, const ProcessGroupManager& groups) {
   NamedTensors state;
   for (const auto& entry : tensors) {
     const detail::CallScope name(entry.name());
-    const at::Tensor whole = whole_tensor(entry.tensor, entry.placement);
+    const at::Tensor whole = detail::whole_on_all_stages(entry, entry.tensor, groups);
     for (const auto& alias : entry.names) state.insert(alias, whole);
   }
   return state;
@@ -87,10 +86,10 @@ NamedTensors full_gradients(ModuleRef model, const ProcessGroupManager& groups) 
   for (const auto& entry : parameters) {
     const detail::CallScope name(entry.name());
     const at::Tensor& gradient = entry.tensor.grad();
-    if (!any_part(gradient.defined(), entry.placement)) continue;
+    if (!any_part(gradient.defined(), entry, groups)) continue;
     const at::Tensor local =
         gradient.defined() ? gradient.to_dense() : detail::zero_gradient(entry.tensor);
-    const at::Tensor whole = whole_tensor(local, entry.placement);
+    const at::Tensor whole = detail::whole_on_all_stages(entry, local, groups);
     for (const auto& alias : entry.names) gradients.insert(alias, whole);
   }
   return gradients;

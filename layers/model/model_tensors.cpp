@@ -26,13 +26,16 @@ Declared declared_placements(const torch::nn::Module& model) {
   return declared;
 }
 
+at::IntArrayRef shard_shape(const ModelTensor& entry) {
+  return entry.is_here() ? entry.tensor.sizes() : at::IntArrayRef(entry.stages->shape);
+}
+
 /// Sets the tensor's placement from the entries for any of its names, and removes those entries.
 void take_placement(ModelTensor& entry, Declared& declared) {
   const std::string* source = nullptr;
   for (const std::string& name : entry.names) {
     while (auto node = declared.extract(name)) {
-      Placement placement =
-          checked_placement(node.mapped(), entry.tensor.sizes(), "`" + name + "`");
+      Placement placement = checked_placement(node.mapped(), shard_shape(entry), "`" + name + "`");
       std::erase_if(placement, [](const Split& split) { return split.group.size() == 1; });
       if (source != nullptr && !std::ranges::equal(placement, entry.placement, same_split)) {
         throw ConfigError(concat("one tensor is placed in two ways: `", *source, "` says ",
@@ -47,7 +50,7 @@ void take_placement(ModelTensor& entry, Declared& declared) {
 
 std::string describe_tensor(const ModelTensor& entry) {
   return concat("`", entry.name(), "` ", c10::getDtypeNames(entry.tensor.scalar_type()).first, " [",
-                join(whole_shape(entry.tensor.sizes(), entry.placement)), "]");
+                join(entry.whole_shape()), "]");
 }
 
 std::string first_nonempty_along(std::string finding, const std::vector<Group>& axes) {
@@ -62,6 +65,28 @@ std::string first_nonempty_along(std::string finding, const std::vector<Group>& 
 
 }  // namespace
 
+std::vector<int64_t> ModelTensor::whole_shape() const {
+  return detail::whole_shape(shard_shape(*this), placement);
+}
+
+Replicas ModelTensor::replicas(const ProcessGroupManager& groups) const {
+  if (!stages) return {placement, groups};
+  if (stages->stages != groups.pipeline().size()) {
+    throw ConfigError(concat("the model is divided into ", stages->stages, " stages, but this ",
+                             "manager has ", groups.pipeline().size(), "; pass the Pipeline's"));
+  }
+  return {placement, groups, stages->holders};
+}
+
+at::Tensor whole_on_all_stages(const ModelTensor& entry, const at::Tensor& local,
+                               const ProcessGroupManager& groups) {
+  if (!entry.stages) return whole_tensor(local, entry.placement);
+  const at::Tensor whole = entry.replicas(groups).is_held_by(groups.world().rank())
+                               ? whole_tensor(local, entry.placement).contiguous()
+                               : at::empty(entry.whole_shape(), local.options());
+  return broadcast_(whole, entry.stages->holders.front(), groups.pipeline());
+}
+
 std::vector<ModelTensor> model_tensors(ModuleRef model) {
   std::vector<ModelTensor> tensors;
   std::unordered_map<const c10::TensorImpl*, size_t> seen;
@@ -69,7 +94,7 @@ std::vector<ModelTensor> model_tensors(ModuleRef model) {
                        bool is_parameter) {
     for (const auto& item : named) {
       const auto [place, is_new] = seen.emplace(item->unsafeGetTensorImpl(), tensors.size());
-      if (is_new) tensors.push_back({{}, item.value(), {}, is_parameter});
+      if (is_new) tensors.push_back({{}, item.value(), {}, is_parameter, stage_mark(item.value())});
       tensors[place->second].names.push_back(item.key());
     }
   };
@@ -108,7 +133,7 @@ void reject_id_dependent_options(const torch::nn::Module& model, const Group& gr
 uint64_t model_fingerprint(const std::vector<ModelTensor>& tensors) {
   CallSignature all{.operation = {}};
   for (const ModelTensor& entry : tensors) {
-    const auto shape = whole_shape(entry.tensor.sizes(), entry.placement);
+    const auto shape = entry.whole_shape();
     all.contents += entry.name();
     all.dims.push_back(static_cast<int64_t>(entry.tensor.scalar_type()));
     all.lengths.append(shape.begin(), shape.end());

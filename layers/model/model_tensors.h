@@ -3,6 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "layers/stage_marks.h"
+#include "parallel/sharding/replicas.h"
 #include "shardwise/layers/module_ref.h"
 #include "shardwise/layers/placement.h"
 #include "shardwise/parallel/process_group_manager.h"
@@ -15,11 +17,20 @@ struct ModelTensor {
   at::Tensor tensor;
   Placement placement;  // checked, with dims from the front and without groups of one
   bool is_parameter;
+  std::shared_ptr<const StageMark> stages = {};  // null unless the model is divided into stages
   /// Set by `replicated_over_data`: its layer has already averaged its gradient over `data`.
   bool is_fully_sharded = false;
 
   const std::string& name() const { return names.front(); }
+  /// If false, `tensor` is empty, since only other stages hold it.
+  bool is_here() const { return !stages || stages->is_here(); }
+  std::vector<int64_t> whole_shape() const;
+  Replicas replicas(const ProcessGroupManager& groups) const;
 };
+
+/// The whole of `local`, which is placed like `entry`. All ranks call it, and all get it.
+at::Tensor whole_on_all_stages(const ModelTensor& entry, const at::Tensor& local,
+                               const ProcessGroupManager& groups);
 
 /// The model's parameters, then its buffers, in the stock order. Every whole-model call uses this.
 /// Throws `ConfigError` if a placement names no tensor, does not fit it, or contradicts another.

@@ -7,6 +7,7 @@
 #include "layers/gradient_sum.h"
 #include "layers/model/model_tensors.h"
 #include "layers/model/module_walk.h"
+#include "layers/stage_marks.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/layers/embedding.h"
 #include "shardwise/layers/linear.h"
@@ -145,6 +146,7 @@ void parallelize(ModuleRef model, const Plan& plan, const ProcessGroupManager& g
   Layout layout = groups.layout();
   layout.plan = plan;
   detail::validate(layout);
+  for (const at::Tensor& x : model.get().parameters()) detail::refuse_if_placed(x, "parallelize");
   detail::PatternIndex patterns;
   for (const PlanEntry& entry : plan) patterns.add(entry.pattern);
   std::vector<std::vector<std::pair<std::string, Module*>>> matches(plan.size());

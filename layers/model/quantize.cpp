@@ -4,6 +4,7 @@
 
 #include "layers/model/model_tensors.h"
 #include "layers/model/module_walk.h"
+#include "layers/stage_marks.h"
 #include "parallel/groups/call_signature.h"
 #include "shardwise/layers/linear.h"
 #include "util/dotted_path.h"
@@ -85,6 +86,7 @@ void quantize(ModuleRef model, const std::vector<std::string>& patterns) {
       if (!scales.defined()) {
         dtype = layer.weight.scalar_type();
         scales = layer.sharded_weight().quantize(layer.weight);
+        detail::place_like(scales, layer.weight);
       }
       layer.weight_scale = module->register_buffer("weight_scale", scales);
       module->to(dtype);  // which tells a table the dtype of its output

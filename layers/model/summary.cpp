@@ -17,13 +17,15 @@ std::string summary(ModuleRef model, const ProcessGroupManager& groups) {
   int64_t local_bytes = 0;
   int64_t whole_bytes = 0;
   for (const auto& entry : detail::model_tensors(model)) {
-    const auto whole = detail::whole_shape(entry.tensor.sizes(), entry.placement);
+    const auto whole = entry.whole_shape();
+    const std::string stages =
+        entry.stages ? concat(", on stage ", detail::join(entry.stages->holders, " and ")) : "";
     const int64_t bytes = entry.tensor.numel() * entry.tensor.element_size();
     local_bytes += bytes;
     whole_bytes += c10::multiply_integers(whole) * entry.tensor.element_size();
     rows.push_back({detail::join(entry.names, " = "), concat(at::IntArrayRef(whole)),
-                    concat(entry.tensor.sizes()), detail::describe(entry.placement),
-                    concat(bytes)});
+                    entry.is_here() ? concat(entry.tensor.sizes()) : "-",
+                    detail::describe(entry.placement) + stages, concat(bytes)});
   }
 
   std::array<int, 5> widths{};

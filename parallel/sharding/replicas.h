@@ -11,16 +11,26 @@ namespace shardwise::detail {
 /// hold different shards, or replicated, so that they hold the same values. A replica is one whole
 /// copy of the tensor: the shards of ranks that differ only along the split axes.
 ///
+/// The pipeline axis is special: only some stages hold the tensor, and those hold the same values.
+///
 /// Every whole-model call asks this class, and none works it out from the placement itself.
 /// Ranks are world ranks here.
 class Replicas {
  public:
-  Replicas(const Placement& placement, const ProcessGroupManager& groups);
+  /// `stages` are those that hold it, in rising order. Without any, the pipeline axis is like the
+  /// others.
+  Replicas(const Placement& placement, const ProcessGroupManager& groups,
+           std::vector<int> stages = {});
 
   /// The axes of more than one rank over which the tensor is replicated, fastest first.
   const std::vector<Group>& axes() const { return axes_; }
   /// Whether `axis` is one of them.
   bool spans(const Group& axis) const;
+  /// The groups in which this rank's shard has copies: `axes`, and the stages that it is tied
+  /// across. There are none if this rank's stage does not hold it.
+  std::vector<Group> groups() const;
+  /// Whether the stage of `rank` holds the tensor.
+  bool is_held_by(int rank) const;
   /// How many replicas there are.
   int count() const;
 
@@ -32,6 +42,15 @@ class Replicas {
 
  private:
   std::vector<Group> axes_;
+  Group pipeline_;
+  std::vector<int> stages_;
 };
+
+/// The place along `axis` of any world rank.
+int index_along(const Group& axis, int rank);
+/// Whether `axis`, one of `groups.axes()`, is the pipeline's.
+inline bool is_pipeline(const Group& axis, const ProcessGroupManager& groups) {
+  return axis.ranks() == groups.pipeline().ranks();
+}
 
 }  // namespace shardwise::detail

@@ -103,11 +103,9 @@ CheckpointValues load_all(const fs::path& path, ModuleRef model, Optimizer* opti
     for_generators.emplace(*state, groups);
   });
   check_same_save(path, weights->manifest().id, groups);
-  if (auto& quantizing = for_model->quantizing(); !quantizing.empty()) {
-    on_all_ranks(groups,
-                 [&] { std::ranges::for_each(quantizing, &QuantizingReader::find_maxima); });
-    std::ranges::for_each(quantizing, &QuantizingReader::reduce_maxima);
-  }
+  auto& quantizing = for_model->quantizing();
+  on_all_ranks(groups, [&] { std::ranges::for_each(quantizing, &QuantizingReader::find_maxima); });
+  std::ranges::for_each(quantizing, &QuantizingReader::reduce_maxima);
   on_all_ranks(groups, [&] {
     for_model->load();
     if (optimizer == nullptr) return;

@@ -4,7 +4,6 @@
 
 #include <set>
 
-#include "parallel/sharding/split.h"
 #include "training/checkpoint/dtype_names.h"
 #include "training/checkpoint/name_rules.h"
 #include "training/checkpoint/slice_reader.h"
@@ -78,7 +77,9 @@ Loader::Loader(const SafetensorsReader& reader, std::vector<ModelTensor> tensors
     chosen_.push_back(copies.empty() ? Parts{} : copies.front());
     if (const ModelTensor* scales = scales_to_compute(tensor, chosen_.back())) {
       computed.insert(scales);
-      quantizing_.emplace_back(reader_, tensor, scales->tensor, std::exchange(chosen_.back(), {}));
+      Parts floats = std::exchange(chosen_.back(), {});
+      if (tensor.is_here())
+        quantizing_.emplace_back(reader_, tensor, scales->tensor, std::move(floats));
     }
   }
   for (const auto& entry : sources) {
@@ -102,7 +103,7 @@ const ModelTensor* Loader::scales_to_compute(const ModelTensor& tensor, const Pa
 void Loader::load() const {
   for (const QuantizingReader& weight : quantizing_) weight.load();
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    if (chosen_[i].empty()) continue;
+    if (chosen_[i].empty() || !tensors_[i].is_here()) continue;
     const at::Tensor& local = tensors_[i].tensor;
     if (is_expanded(local)) {
       without_repeats(local, local).copy_(without_repeats(read(tensors_[i], chosen_[i]), local));
@@ -131,7 +132,7 @@ bool Loader::fits(const ModelTensor& tensor, const Parts& parts) {
   if (tensor.tensor.layout() != at::kStrided) {
     return add_problem("sparse in the model, so it cannot be filled", "`" + tensor.name() + "`");
   }
-  const auto whole = whole_shape(tensor.tensor.sizes(), tensor.placement);
+  const auto whole = tensor.whole_shape();
   const int64_t rows = whole.empty() ? 1 : whole[0];
   std::multimap<int64_t, int64_t> spans;  // first row to length
   for (const TensorName& part : parts) {

@@ -162,8 +162,11 @@ void add_optimizer(const torch::optim::Optimizer& optimizer, const ProcessGroupM
       at::Tensor values =
           field.tensor->defined() ? field.tensor->to_dense() : local.form.storage().zero_();
       if (!field.tensor->defined() && field.name == "master") values.copy_(local.form.rows);
-      contents.state.push_back(
-          {{state_name(field.name, parameter.name())}, values, local.form.placement, false});
+      contents.state.push_back({{state_name(field.name, parameter.name())},
+                                values,
+                                local.form.placement,
+                                false,
+                                parameter.stages});
     }
     const at::Tensor step = at::scalar_tensor(*count++, at::kLong);
     if (local.fields.step == nullptr || contents.state.size() == before) continue;
@@ -202,7 +205,11 @@ OptimizerLoader::OptimizerLoader(const SafetensorsReader& state, const Manifest&
       const bool is_wanted = field.needed || is_saved(field);
       *field.tensor = is_wanted ? form.storage(*field.tensor) : at::Tensor();
       if (is_wanted)
-        wanted.push_back({{state_name(field.name, name)}, *field.tensor, form.placement, false});
+        wanted.push_back({{state_name(field.name, name)},
+                          *field.tensor,
+                          form.placement,
+                          false,
+                          parameter.stages});
     }
     if (fields.step != nullptr) {
       steps_.emplace_back(fields.step, at::zeros({}, at::kLong));

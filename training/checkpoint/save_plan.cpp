@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "parallel/sharding/split.h"
 #include "safetensors/save_folder.h"
 #include "training/checkpoint/dtype_names.h"
 #include "training/checkpoint/name_rules.h"
@@ -62,6 +61,21 @@ void add_chunks(const SaveItem& item, std::vector<Chunk>& chunks) {
   }
 }
 
+/// The writers' ranks, stage by stage. Each stage has as many, spread over its hosts, and starts
+/// with its lowest rank.
+std::vector<int> writer_ranks(const ProcessGroupManager& groups) {
+  const int stages = groups.pipeline().size();
+  std::vector<std::vector<int>> by_stage(stages);
+  for (const int rank : groups.world().ranks())
+    by_stage[index_along(groups.pipeline(), rank)].push_back(rank);
+  std::vector<int> writers;
+  for (const std::vector<int>& ranks : by_stage) {
+    const size_t count = std::min<size_t>(ranks.size(), kMaxWriters / stages);
+    for (size_t i = 0; i < count; ++i) writers.push_back(ranks[i * ranks.size() / count]);
+  }
+  return writers;
+}
+
 }  // namespace
 
 std::map<std::string, StoredTensor> lay_out(std::vector<const SaveItem*> items) {
@@ -98,11 +112,8 @@ SaveItem whole_item(const ModelTensor& source, const std::string& stored, bool i
     throw CheckpointError(concat("`", source.name(), "` is ", values.scalar_type(),
                                  ", which safetensors cannot hold; keep it in another dtype"));
   }
-  return {source,
-          stored,
-          {std::vector<int64_t>(values.dim()), whole_shape(values.sizes(), source.placement)},
-          false,
-          is_state};
+  const auto shape = source.whole_shape();
+  return {source, stored, {std::vector<int64_t>(shape.size()), shape}, false, is_state};
 }
 
 std::vector<SaveItem> list_items(const SaveContents& contents, Manifest& manifest) {
@@ -132,14 +143,18 @@ std::vector<SaveItem> list_items(const SaveContents& contents, Manifest& manifes
   return all;
 }
 
-std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& items, int world_size,
-                                     Manifest& manifest) {
-  const int count = std::min(world_size, kMaxWriters);
+std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& items,
+                                     const ProcessGroupManager& groups, Manifest& manifest) {
+  const std::vector<int> ranks = writer_ranks(groups);
+  const int64_t count = std::ssize(ranks);
+  const int64_t in_a_stage = count / groups.pipeline().size();
   std::vector<std::vector<const SaveItem*>> shares(count);
   std::vector<int64_t> loads(count);
   for (const SaveItem& item : items) {
-    const auto writer =
-        item.from_first_rank ? 0 : std::min_element(loads.begin(), loads.end()) - loads.begin();
+    const auto& stages = item.source.stages;
+    const auto first = loads.begin() + (stages ? stages->holders.front() * in_a_stage : 0);
+    const int64_t choices = item.from_first_rank ? 1 : stages ? in_a_stage : count;
+    const auto writer = std::min_element(first, first + choices) - loads.begin();
     shares[writer].push_back(&item);
     loads[writer] += item.bytes();
     (item.is_state ? manifest.state : manifest.weights)[item.stored] =
@@ -149,7 +164,7 @@ std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& items, int wor
 
   std::vector<WriterPlan> plans;
   for (int writer = 0; writer < count; ++writer) {
-    WriterPlan plan{static_cast<int>(int64_t{writer} * world_size / count)};  // spread over hosts
+    WriterPlan plan{ranks[writer]};
     for (const bool is_state : {false, true}) {
       std::vector<const SaveItem*> in_file = shares[writer];
       std::erase_if(in_file, [&](const SaveItem* item) { return item->is_state != is_state; });

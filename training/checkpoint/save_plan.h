@@ -42,8 +42,9 @@ SaveItem whole_item(const ModelTensor& source, const std::string& stored, bool i
 std::map<std::string, StoredTensor> lay_out(std::vector<const SaveItem*> items);
 
 /// Assigns the items to writers, balanced by size, and records their files in `manifest`. Trailing
-/// items that are `from_first_rank` may be missing on the other ranks.
-std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& items, int world_size,
-                                     Manifest& manifest);
+/// items that are `from_first_rank` may be missing on the other ranks. An item's writer is on the
+/// first stage that holds it.
+std::vector<WriterPlan> plan_writers(const std::vector<SaveItem>& items,
+                                     const ProcessGroupManager& groups, Manifest& manifest);
 
 }  // namespace shardwise::detail

@@ -51,7 +51,8 @@ at::Tensor join_along(const at::Tensor& part, const Split& split, const Slice& s
 
 at::Tensor gather_slice(const ModelTensor& tensor, const Slice& slice, int writer,
                         const ProcessGroupManager& groups) {
-  if (!Replicas(tensor.placement, groups).in_same_replica(groups.world().rank(), writer)) return {};
+  if (!tensor.is_here() || !tensor.replicas(groups).in_same_replica(groups.world().rank(), writer))
+    return {};
   std::vector<Slice> slices = {slice};  // before each split, and after the last
   for (const Split& split : tensor.placement) slices.push_back(within_shard(split, slices.back()));
   at::Tensor part = tensor.tensor.detach();

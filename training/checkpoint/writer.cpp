@@ -67,7 +67,7 @@ DivergenceCheck write_files(const std::filesystem::path& folder, const std::vect
                             " is not the folder that rank 0 saves to; give all ranks one folder, "
                             "on a file system that they share");
     }
-    plans = plan_writers(items, groups.world().size(), manifest);
+    plans = plan_writers(items, groups, manifest);
     for (int writer = 0; writer < std::ssize(plans); ++writer) {
       rounds = std::max(rounds, plans[writer].chunks.size());
       if (plans[writer].rank == groups.world().rank())
@@ -90,7 +90,8 @@ DivergenceCheck write_files(const std::filesystem::path& folder, const std::vect
   return files.divergence;
 }
 
-/// Makes rank 0 write the tensors whose replicas differ. Returns a warning if there are any.
+/// Makes the first replica write the tensors whose replicas differ. Returns a warning if there are
+/// any.
 std::string assign_drifted_to_first_rank(std::vector<SaveItem>& items,
                                          const std::vector<ModelTensor>& sources,
                                          const ProcessGroupManager& groups) {

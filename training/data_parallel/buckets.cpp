@@ -9,7 +9,6 @@
 #include "layers/model/weight_layers.h"
 #include "parallel/collectives/sparse_sum.h"
 #include "parallel/groups/call_signature.h"
-#include "parallel/sharding/replicas.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/parallel/collectives.h"
 #include "util/text.h"
@@ -24,12 +23,13 @@ constexpr int64_t kShmBucketBytes = 64 << 10;
 std::string bucket_key(const ModelTensor& entry) {
   std::string key = concat(gradient_dtype(entry.tensor), " ", entry.tensor.device());
   for (const Split& split : entry.placement) key += " " + split.group.name();
+  if (entry.stages) key += " " + join(entry.stages->holders);
   return key;
 }
 
 /// A shard's size if the split were even, which is the same number on every rank.
 int64_t typical_bytes(const ModelTensor& entry) {
-  int64_t values = c10::multiply_integers(whole_shape(entry.tensor.sizes(), entry.placement));
+  int64_t values = c10::multiply_integers(entry.whole_shape());
   for (const Split& split : entry.placement) values /= split.group.size();
   return values * static_cast<int64_t>(at::elementSize(gradient_dtype(entry.tensor)));
 }
@@ -42,18 +42,19 @@ const at::Tensor& dense_gradient(const at::Tensor& parameter) {
   return parameter.grad();
 }
 
-void average_sparse(const at::Tensor& parameter, const Group& data) {
+void reduce_sparse(const at::Tensor& parameter, const Group& group, ReduceOp op) {
   at::Tensor& gradient = parameter.mutable_grad();
   const int64_t sparse_dims =
-      all_reduce(at::scalar_tensor(gradient.defined() ? gradient.sparse_dim() : 0, at::kLong), data,
-                 ReduceOp::Max)
+      all_reduce(at::scalar_tensor(gradient.defined() ? gradient.sparse_dim() : 0, at::kLong),
+                 group, ReduceOp::Max)
           .item<int64_t>();
   if (!gradient.defined()) {
     gradient = at::empty({0}, gradient_options(parameter).layout(at::kSparse));
     gradient.sparse_resize_and_clear_(parameter.sizes(), sparse_dims,
                                       parameter.dim() - sparse_dims);
   }
-  gradient = sparse_sum(gradient, data).div_(data.size());
+  gradient = sparse_sum(gradient, group);
+  if (op == ReduceOp::Mean) gradient.div_(group.size());
 }
 
 }  // namespace
@@ -69,7 +70,7 @@ Parameters replicated_over_data(ModuleRef model, const ProcessGroupManager& grou
   for (ModelTensor& entry : parameters) {
     entry.is_fully_sharded = fully_sharded.contains(entry.tensor.unsafeGetTensorImpl());
     if (entry.is_fully_sharded || groups.data().size() == 1 ||
-        Replicas(entry.placement, groups).spans(groups.data()))
+        entry.replicas(groups).spans(groups.data()))
       continue;
     throw ConfigError(concat("`", entry.name(), "` is split over `data` (",
                              describe(entry.placement),
@@ -163,26 +164,26 @@ void Bucket::unpack(const Parameters& parameters, const std::vector<GradientKind
   }
 }
 
-void average_gradients(const Parameters& parameters, const std::vector<GradientKind>& agreed,
-                       const Group& data) {
+void reduce_gradients(const Parameters& parameters, const std::vector<GradientKind>& agreed,
+                      const Group& group, ReduceOp op) {
   std::vector<bool> dense;
   dense.reserve(agreed.size());
   for (const GradientKind gradient : agreed) dense.push_back(gradient == GradientKind::Dense);
   for (Bucket& planned : Bucket::plan(
-           parameters, dense, data.backend() == "shm" ? kShmBucketBytes : kPlainBucketBytes)) {
+           parameters, dense, group.backend() == "shm" ? kShmBucketBytes : kPlainBucketBytes)) {
     Bucket bucket = std::move(planned);  // so that one flat tensor exists at a time
     const CallScope caller(bucket.label());
     if (bucket.members().size() == 1) {
-      all_reduce_(dense_gradient(parameters[bucket.members()[0]].tensor), data, ReduceOp::Mean);
+      all_reduce_(dense_gradient(parameters[bucket.members()[0]].tensor), group, op);
       continue;
     }
-    all_reduce_(bucket.pack(parameters), data, ReduceOp::Mean);
+    all_reduce_(bucket.pack(parameters), group, op);
     bucket.unpack(parameters, agreed);
   }
   for (size_t index = 0; index < parameters.size(); ++index) {
     if (agreed[index] != GradientKind::Sparse) continue;
     const CallScope caller(parameters[index].name());
-    average_sparse(parameters[index].tensor, data);
+    reduce_sparse(parameters[index].tensor, group, op);
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "layers/model/model_tensors.h"
 #include "shardwise/parallel/process_group_manager.h"
+#include "shardwise/parallel/reduce_op.h"
 
 // What `sync_gradients` and `DistributedDataParallel` share.
 namespace shardwise::detail {
@@ -35,9 +36,9 @@ class Bucket {
   /// Cuts the parameters that are `wanted` into buckets, in the order in which backward is likely
   /// to finish them: last parameter first.
   ///
-  /// A bucket holds one dtype and one placement. Gloo's rounding depends on a value's offset in the
-  /// buffer. Keeping shards of uneven size out of the bucket gives a replicated value the same
-  /// offset, and so the same rounding, on every rank.
+  /// A bucket holds one dtype, placement and set of stages. Gloo's rounding depends on a value's
+  /// offset in the buffer. Keeping shards of uneven size out of the bucket gives a replicated value
+  /// the same offset, and so the same rounding, on every rank.
   static std::vector<Bucket> plan(const Parameters& parameters, const std::vector<bool>& wanted,
                                   int64_t bucket_bytes);
 
@@ -57,9 +58,9 @@ class Bucket {
   at::Tensor flat_;
 };
 
-/// Averages the gradients that are `Dense` bucket by bucket, and then the `Sparse` ones. One that
-/// fills a bucket is not copied.
-void average_gradients(const Parameters& parameters, const std::vector<GradientKind>& agreed,
-                       const Group& data);
+/// Sums or averages the gradients that are `Dense` bucket by bucket, and then the `Sparse` ones.
+/// One that fills a bucket is not copied.
+void reduce_gradients(const Parameters& parameters, const std::vector<GradientKind>& agreed,
+                      const Group& group, ReduceOp op = ReduceOp::Mean);
 
 }  // namespace shardwise::detail

@@ -30,6 +30,7 @@
 #include "shardwise/errors.h"
 #include "training/data_parallel/agreement.h"
 #include "training/data_parallel/model_watch.h"
+#include "training/data_parallel/sync_gradients.h"
 
 namespace shardwise {
 
@@ -208,7 +209,7 @@ struct DistributedDataParallel::Reducer : std::enable_shared_from_this<Reducer> 
       if (agreed[i] == GradientKind::Dense) agreed[i] = GradientKind::None;
       if (agreed[i] == GradientKind::Late) agreed[i] = GradientKind::Dense;
     }
-    detail::average_gradients(parameters, agreed, group);
+    detail::reduce_gradients(parameters, agreed, group);
     unfinished = false;
   }
 
@@ -242,6 +243,7 @@ DistributedDataParallel::DistributedDataParallel(ModuleRef model, const ProcessG
   namespace autograd = torch::autograd::impl;
   if (options.bucket_bytes() < 1)
     throw ConfigError("DistributedDataParallel: give 1 or more bucket bytes");
+  detail::warn_of_unused_stages(model, groups);
   if (groups.data().size() == 1) return;
   const detail::CallScope caller("DistributedDataParallel");
   auto parameters = detail::replicated_over_data(model, groups);

@@ -10,7 +10,16 @@ namespace shardwise {
 
 void sync_gradients(ModuleRef model, const ProcessGroupManager& groups) {
   groups.zero_setup()->warn_if_missing();
+  detail::warn_of_unused_stages(model, groups);
   detail::average_over_data(model, groups);
+}
+
+void detail::warn_of_unused_stages(ModuleRef model, const ProcessGroupManager& groups) {
+  const auto is_placed = [](const at::Tensor& x) { return stage_mark(x) != nullptr; };
+  if (groups.pipeline().size() == 1 || std::ranges::any_of(model.get().parameters(), is_placed))
+    return;
+  TORCH_WARN_ONCE("the layout has ", groups.pipeline().size(), " pipeline stages, but the program ",
+                  "has made no sw::Pipeline of this model, so every stage runs all of it");
 }
 
 void detail::average_over_data(ModuleRef model, const ProcessGroupManager& groups) {
@@ -24,8 +33,8 @@ void detail::average_over_data(ModuleRef model, const ProcessGroupManager& group
     detail::average_sum_over_data(entry.tensor);
     local.push_back(detail::kind_to_average(entry));
   }
-  detail::average_gradients(
-      parameters, detail::agree_on_step({local}, groups.data()).greatest.kinds, groups.data());
+  detail::reduce_gradients(parameters, detail::agree_on_step({local}, groups.data()).greatest.kinds,
+                           groups.data());
 }
 
 }  // namespace shardwise

@@ -62,7 +62,7 @@ Tensor local_report(const std::vector<detail::ModelTensor>& parameters,
   std::vector<double> report(kFirstAxis + groups.axes().size());
   for (size_t i = 0; i < parameters.size(); ++i) {
     double& norm = norms.data_ptr<double>()[i];
-    const detail::Replicas replicas(parameters[i].placement, groups);
+    const detail::Replicas replicas = parameters[i].replicas(groups);
     for (size_t axis = 0; axis < groups.axes().size(); ++axis) {
       if (replicas.spans(groups.axes()[axis])) report[kFirstAxis + axis] += norm;
     }
@@ -84,7 +84,7 @@ void check_replicas_agree(const Tensor& reports, const ProcessGroupManager& grou
     const Group& axis = groups.axes()[index];
     const int stride = axis.ranks()[1] - axis.ranks()[0];
     for (int rank = 0; rank < groups.world().size(); ++rank) {
-      const int first = rank - rank / stride % axis.size() * stride;
+      const int first = rank - detail::index_along(axis, rank) * stride;
       const double ours = table[rank][kFirstAxis + index];
       const double theirs = table[first][kFirstAxis + index];
       if (!(std::abs(ours - theirs) > kTolerance * std::max(ours, theirs))) continue;

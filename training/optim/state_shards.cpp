@@ -5,8 +5,6 @@
 
 #include "layers/model/model_tensors.h"
 #include "parallel/collectives/gather.h"
-#include "parallel/sharding/replicas.h"
-#include "parallel/sharding/split.h"
 #include "shardwise/parallel/collectives.h"
 #include "util/text.h"
 
@@ -28,9 +26,9 @@ int64_t dim_to_split(const std::vector<int64_t>& shape, int ranks) {
 StateShards::StateShards(ModuleRef model, const ProcessGroupManager& groups)
     : data_(groups.data()) {
   for (const ModelTensor& entry : model_parameters(model)) {
-    const auto whole = whole_shape(entry.tensor.sizes(), entry.placement);
+    const auto whole = entry.whole_shape();
     if (c10::multiply_integers(whole) < kMinValues || entry.tensor.layout() != at::kStrided ||
-        !Replicas(entry.placement, groups).spans(data_))
+        !entry.is_here() || !entry.replicas(groups).spans(data_))
       continue;
     const int64_t dim = dim_to_split(whole, data_.size());
     indices_[entry.tensor.unsafeGetTensorImpl()] = entries_.size();
@@ -48,7 +46,7 @@ const Split* StateShards::split_of(const at::Tensor& parameter) const {
       parameter.size(entry.split.dim) == entry.split.partition.total())
     return &entry.split;
   throw Error(concat("AdamW: `", entry.name, "` has changed its shape since shard_state; make the ",
-                     "optimizer after parallelize and fully_shard"));
+                     "optimizer after parallelize, fully_shard and the Pipeline"));
 }
 
 void StateShards::check_same_parameters(const std::vector<at::Tensor>& parameters) const {

@@ -3,7 +3,6 @@
 #include <iomanip>
 #include <map>
 
-#include "parallel/sharding/replicas.h"
 #include "shardwise/parallel/collectives.h"
 #include "util/text.h"
 
@@ -19,11 +18,12 @@ Tensor widened(const Tensor& x) {
                             : dense.to(at::kDouble);
 }
 
-/// Each model axis, and all of them together if there are several.
+/// Each axis that splits a stage, and all of them together if that is a group.
 std::vector<Group> model_groups(const ProcessGroupManager& groups) {
   std::vector<Group> found = groups.axes();
-  std::erase_if(found, [](const Group& axis) { return axis.name() == "data"; });
-  if (found.size() > 1) found.push_back(groups.model());
+  std::erase_if(
+      found, [&](const Group& axis) { return axis.name() == "data" || is_pipeline(axis, groups); });
+  if (found.size() > 1 && groups.pipeline().size() == 1) found.push_back(groups.model());
   return found;
 }
 
@@ -48,9 +48,8 @@ GradientDiagnosis::GradientDiagnosis(const ProcessGroupManager& groups, double t
       noise_(std::pow(tolerance, 1.5) * largest),
       loss_is_right_(loss_is_right) {}
 
-double GradientDiagnosis::total(const Tensor& values, const Placement& placement) const {
-  return all_reduce(values.sum(), groups_.world()).item<double>() /
-         Replicas(placement, groups_).count();
+double GradientDiagnosis::total(const Tensor& values, const Replicas& replicas) const {
+  return all_reduce(values.sum(), groups_.world()).item<double>() / replicas.count();
 }
 
 std::string GradientDiagnosis::explain_scale(double scale) const {
@@ -83,12 +82,13 @@ std::string GradientDiagnosis::explain_scale(double scale) const {
 }
 
 std::string GradientDiagnosis::problem(const ModelTensor& parameter, const Tensor& whole) const {
-  const Placement& placement = parameter.placement;
+  const Replicas replicas = parameter.replicas(groups_);
   const Tensor& gradient = parameter.tensor.grad();
   const Tensor found = widened(gradient.defined() ? gradient : at::zeros_like(parameter.tensor));
-  const Tensor expected =
-      whole.defined() ? widened(local_part(whole.to_dense(), placement)) : at::zeros_like(found);
-  const auto norm = [&](const Tensor& x) { return std::sqrt(total(x.square(), placement)); };
+  const Tensor expected = whole.defined() && parameter.is_here()
+                              ? widened(local_part(whole.to_dense(), parameter.placement))
+                              : at::zeros_like(found);
+  const auto norm = [&](const Tensor& x) { return std::sqrt(total(x.square(), replicas)); };
 
   const double size = norm(expected);
   const double allowed = std::max(tolerance_ * size, noise_);
@@ -101,7 +101,6 @@ std::string GradientDiagnosis::problem(const ModelTensor& parameter, const Tenso
 
   std::vector<std::string> uneven;
   Tensor summed = found;
-  const Replicas replicas(placement, groups_);
   for (const Group& axis : replicas.axes()) {
     if (norm(found - all_reduce(found, axis, ReduceOp::Mean)) <= allowed) continue;
     uneven.push_back(axis.name());
@@ -114,7 +113,7 @@ std::string GradientDiagnosis::problem(const ModelTensor& parameter, const Tenso
                                                      : ", here or on a tensor made from it");
   }
   if (!whole.defined() || size == 0) return "has a gradient, but none in one process";
-  const double scale = total(found * expected, placement) / (size * size);
+  const double scale = total(found * expected, replicas) / (size * size);
   if (scale > 0 && norm(found - scale * expected) <= allowed * scale) return explain_scale(scale);
   return concat("is off by ", rounded(100 * distance / size), "%",
                 loss_is_right_

@@ -24,7 +24,7 @@ class GradientDiagnosis {
 
  private:
   /// The sum over the whole tensor, averaged over its replicas.
-  double total(const at::Tensor& values, const Placement& placement) const;
+  double total(const at::Tensor& values, const Replicas& replicas) const;
   std::string explain_scale(double scale) const;
 
   const ProcessGroupManager& groups_;

@@ -4,7 +4,6 @@
 
 #include <cmath>
 
-#include "parallel/sharding/split.h"
 #include "shardwise/parallel/collectives.h"
 
 namespace shardwise::detail {
@@ -12,8 +11,8 @@ namespace {
 
 /// This rank's sum of squared differences, its sum of squared values, and its number of values.
 std::array<double, 3> local_sums(const ModelTensor& ours, const at::Tensor& whole) {
-  if (!whole.sizes().equals(whole_shape(ours.tensor.sizes(), ours.placement)))
-    return {INFINITY, 0, 1};
+  if (!ours.is_here()) return {};
+  if (!whole.sizes().equals(ours.whole_shape())) return {INFINITY, 0, 1};
   const auto wide = whole.is_complex() ? at::kComplexDouble : at::kDouble;
   const at::Tensor found = ours.tensor.detach().to(at::kCPU, wide);
   const at::Tensor expected = local_part(whole, ours.placement).to(at::kCPU, wide);

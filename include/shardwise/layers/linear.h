@@ -180,6 +180,7 @@ class LinearBase : public Sharded, public detail::Labelled {
  private:
   /// Makes the module's parameters agree with `lora_a` and `lora_b`.
   virtual void register_lora() = 0;
+  void add_lora_to_weight();
   detail::LinearOperands operands() const;
   at::Tensor multiply(const at::Tensor& input) const;
   void check_input(const at::Tensor& input);
