@@ -7,7 +7,6 @@
 #include "parallel/collectives/barrier.h"
 #include "parallel/collectives/rng_state.h"
 #include "parallel/groups/call_signature.h"
-#include "parallel/sharding/split.h"
 #include "shardwise/layers/model_state.h"
 #include "shardwise/parallel/collectives.h"
 #include "training/data_parallel/sync_gradients.h"
@@ -42,7 +41,7 @@ std::string find_shape_mismatch(const std::vector<ModelTensor>& split,
       return name +
              "\nis not in both models at the same place; register the same names on every layout";
     }
-    const auto whole = whole_shape(split[i].tensor.sizes(), split[i].placement);
+    const auto whole = split[i].whole_shape();
     if (twin[i].tensor.sizes().equals(whole)) continue;
     return concat(name, "\nhas the shape ", at::IntArrayRef(whole), ", but ",
                   twin[i].tensor.sizes(),
@@ -53,14 +52,15 @@ std::string find_shape_mismatch(const std::vector<ModelTensor>& split,
 
 /// Copies the split model's values into the twin. All-zero parameters get random values first: a
 /// zero bias would hide that it is added twice, and a zero weight would zero all earlier gradients.
-void copy_weights(const std::vector<ModelTensor>& split, const std::vector<ModelTensor>& twin) {
+void copy_weights(const std::vector<ModelTensor>& split, const std::vector<ModelTensor>& twin,
+                  const ProcessGroupManager& groups) {
   const auto generator = at::detail::createCPUGenerator(1);
   for (size_t i = 0; i < split.size(); ++i) {
     const CallScope name(split[i].name());
-    Tensor whole = whole_tensor(split[i].tensor, split[i].placement);
+    Tensor whole = whole_on_all_stages(split[i], split[i].tensor, groups);
     if (split[i].tensor.requires_grad() && !whole.any().item<bool>()) {
       whole = 0.1 * at::randn(whole.sizes(), generator);
-      split[i].tensor.detach().copy_(local_part(whole, split[i].placement));
+      if (split[i].is_here()) split[i].tensor.detach().copy_(local_part(whole, split[i].placement));
     }
     twin[i].tensor.detach().copy_(whole);
   }
@@ -77,7 +77,7 @@ class Verification {
         twin_(with_initial_rng([&] { return make(alone_); })) {}
 
   VerifyReport run(std::optional<double> tolerance) {
-    const auto tensors = model_tensors(split_.model);
+    auto tensors = model_tensors(split_.model);
     const auto twins = model_tensors(twin_.model);
     for (const ModelTensor& entry : twins) {
       if (!entry.placement.empty()) throw_captured_groups("make_model");
@@ -89,13 +89,14 @@ class Verification {
     }
     sync_parameters(split_.model, groups_);
     const auto at_start = value_distances(tensors, twins, groups_);
-    copy_weights(tensors, twins);
+    copy_weights(tensors, twins, groups_);
 
     const Tensor loss = split_loss();
-    loss.backward();
+    if (!split_.runs_backward) loss.backward();
     average_over_data(split_.model, groups_);
     const Tensor twin_loss = loss_of(twin_);
-    twin_loss.backward();
+    if (!twin_.runs_backward) twin_loss.backward();
+    tensors = model_tensors(split_.model);  // since the step may have made the Pipeline
 
     tolerance_ = tolerance.value_or(tolerance_for(model_parameters(twin_.model), twin_loss));
     // This comes first, because explaining a wrong loss runs the twin again.
@@ -140,13 +141,37 @@ class Verification {
     const int64_t calls = count_calls();
     Tensor loss = with_initial_rng(built.loss);
     if (&built == &twin_ && count_calls() != calls)
-      throw_captured_groups("make_model or compute_loss");
-    const bool usable = loss.defined() && loss.numel() == 1 && loss.requires_grad();
-    if (!first_nonempty(usable ? "" : "unusable", groups_).empty()) {
-      throw Error(
-          "verify: compute_loss must return one number that needs a gradient, on every rank; plain "
-          "collectives detach, so use the primitives");
+      throw_captured_groups(built.runs_backward ? "make_model or run_step"
+                                                : "make_model or compute_loss");
+    const std::string problem = first_nonempty(why_unusable(built, loss), groups_);
+    if (!problem.empty()) throw Error(problem);
+    return loss;
+  }
+
+  static std::string why_unusable(const ModelAndLoss& built, const Tensor& loss) {
+    const bool is_number = loss.defined() && loss.numel() == 1;
+    if (built.runs_backward) {
+      const auto has_gradient = [](const Tensor& x) { return x.grad().defined(); };
+      const bool has_run =
+          is_number &&
+          (!loss.requires_grad() || std::ranges::any_of(parameters(built.model), has_gradient));
+      return has_run ? ""
+                     : "verify_step: run_step must run backward, and return the loss as one "
+                       "number on every rank; for a loss without backward, call verify";
     }
+    if (is_number && loss.requires_grad()) return {};
+    return "verify: compute_loss must return one number that needs a gradient, on every rank; "
+           "plain "
+           "collectives detach, so use the primitives. For a Pipeline, call verify_step";
+  }
+
+  /// The twin's loss with its present weights. Its gradients stay as they are.
+  double twin_loss_again() const {
+    const auto twins = parameters(twin_.model);
+    std::vector<Tensor> gradients;
+    for (const Tensor& one : twins) gradients.push_back(std::exchange(one.mutable_grad(), {}));
+    const auto loss = with_initial_rng(twin_.loss).item<double>();
+    for (size_t i = 0; i < twins.size(); ++i) twins[i].mutable_grad() = gradients[i];
     return loss;
   }
 
@@ -230,8 +255,7 @@ class Verification {
         model_parameters(split_.model), model_parameters(twin_.model),
         [&] {
           // Stricter than `are_close`, which some innocent bias would pass by chance.
-          const auto loss = with_initial_rng(twin_.loss).item<double>();
-          return std::abs(loss - report_.loss) <=
+          return std::abs(twin_loss_again() - report_.loss) <=
                  std::pow(tolerance_, 1.5) * std::abs(report_.loss);
         },
         groups_);

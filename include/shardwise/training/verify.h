@@ -45,10 +45,28 @@ namespace detail {
 struct ModelAndLoss {
   ModuleRef model;
   std::function<at::Tensor()> loss;
+  bool runs_backward = false;  ///< Whether `loss` does that itself.
 };
 
 VerifyReport verify_model(const std::function<ModelAndLoss(const ProcessGroupManager&)>& make,
                           const ProcessGroupManager& groups, std::optional<double> tolerance);
+
+template <typename MakeModel, typename ComputeLoss>
+VerifyReport verify_with(MakeModel& make_model, ComputeLoss& compute_loss, bool runs_backward,
+                         const ProcessGroupManager& groups, std::optional<double> tolerance) {
+  const auto make = [&](const ProcessGroupManager& over) {
+    auto model = make_model(over);
+    const auto loss = [&compute_loss, &over, model]() mutable -> at::Tensor {
+      if constexpr (requires { compute_loss(model, over); }) {
+        return compute_loss(model, over);
+      } else {
+        return compute_loss(*model, over);
+      }
+    };
+    return ModelAndLoss{model, loss, runs_backward};
+  };
+  return verify_model(make, groups, tolerance);
+}
 
 }  // namespace detail
 
@@ -70,17 +88,16 @@ template <typename MakeModel, typename ComputeLoss>
 VerifyReport verify(MakeModel&& make_model, ComputeLoss&& compute_loss,
                     const ProcessGroupManager& groups,
                     std::optional<double> tolerance = std::nullopt) {
-  const auto make = [&](const ProcessGroupManager& over) {
-    auto model = make_model(over);
-    return detail::ModelAndLoss{model, [&compute_loss, &over, model]() mutable -> at::Tensor {
-                                  if constexpr (requires { compute_loss(model, over); }) {
-                                    return compute_loss(model, over);
-                                  } else {
-                                    return compute_loss(*model, over);
-                                  }
-                                }};
-  };
-  return detail::verify_model(make, groups, tolerance);
+  return detail::verify_with(make_model, compute_loss, false, groups, tolerance);
+}
+
+/// As `verify`, for a step that runs backward itself, as `Pipeline::forward_backward` does.
+/// `run_step(model, groups)` returns the loss. It neither clips nor steps an optimizer.
+template <typename MakeModel, typename RunStep>
+VerifyReport verify_step(MakeModel&& make_model, RunStep&& run_step,
+                         const ProcessGroupManager& groups,
+                         std::optional<double> tolerance = std::nullopt) {
+  return detail::verify_with(make_model, run_step, true, groups, tolerance);
 }
 
 }  // namespace shardwise
