@@ -63,6 +63,7 @@ FOLDERS: dict[str, list[str]] = {
     ],
     "training/optim": ["training/adamw.h"],
     "training/checkpoint": ["training/checkpoint.h", "training/safetensors.h"],
+    "training/pipeline": ["training/pipeline.h"],
     "training/verify": ["training/verify.h"],
     "include": ["shardwise.h"],
     "models": [

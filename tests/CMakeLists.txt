@@ -83,6 +83,8 @@ add_rank_tests(training/checkpoint
 add_plain_tests(training/checkpoint interrupted_save_test.cpp)
 add_suite(training/checkpoint stress "Stress.*" LABEL stress)
 add_python_test(training/checkpoint open_checkpoint.py LABEL transformers)
+add_rank_tests(training/pipeline
+  layouts_test.cpp mistakes_test.cpp pipeline_test.cpp whole_model_test.cpp)
 add_rank_tests(training/verify verify_test.cpp)
 
 add_rank_tests(models decoder_test.cpp generate_test.cpp memory_saving_test.cpp)

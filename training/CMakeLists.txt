@@ -27,6 +27,13 @@ target_sources(shardwise PRIVATE
   optim/clip_grad_norm.cpp
   optim/state_shards.cpp
   output_samples.cpp
+  pipeline/channel.cpp
+  pipeline/pipeline.cpp
+  pipeline/stage.cpp
+  pipeline/stage_pass.cpp
+  pipeline/step_checks.cpp
+  pipeline/step_runner.cpp
+  pipeline/tied_gradients.cpp
   recompute.cpp
   replay.cpp
   subgraph.cpp

@@ -31,6 +31,7 @@
 #include "shardwise/training/checkpoint.h"
 #include "shardwise/training/distributed_data_parallel.h"
 #include "shardwise/training/gradients.h"
+#include "shardwise/training/pipeline.h"
 #include "shardwise/training/recompute.h"
 #include "shardwise/training/safetensors.h"
 #include "shardwise/training/sampler.h"

@@ -38,6 +38,14 @@ void RngState::broadcast(const Group& group) const {
   for (const auto& entry : states_) broadcast_(entry.second, 0, group);
 }
 
+void RngState::seed_generators(uint64_t seed) const {
+  for (const auto& entry : states_) {
+    at::Generator generator = at::globalContext().defaultGenerator(entry.first);
+    const std::lock_guard lock(generator.mutex());
+    generator.set_current_seed(seed);
+  }
+}
+
 void RngState::restore() const {
   for (const auto& [device, state] : states_) set_generator_state(device, state);
 }

@@ -24,6 +24,8 @@ class RngState {
   /// Replaces the snapshot by that of the group's first rank.
   void broadcast(const Group& group) const;
   void restore() const;
+  /// Seeds the generators themselves, and leaves the snapshot as it is.
+  void seed_generators(uint64_t seed) const;
 
  private:
   std::vector<std::pair<c10::Device, at::Tensor>> states_;

@@ -20,14 +20,23 @@ inline int64_t value_bytes(const at::Tensor& x) {
 class TraceSpan {
  public:
   TraceSpan(std::string_view name, std::string_view group, int64_t bytes) {
+    begin(name, " [", group, ", ", bytes, " bytes]");
+  }
+  /// A pipeline's span: "shardwise::NAME [stage STAGE, micro-batch INDEX]".
+  TraceSpan(std::string_view name, int stage, int micro_batch) {
+    begin(name, " [stage ", stage, ", micro-batch ", micro_batch, "]");
+  }
+
+ private:
+  template <typename... Parts>
+  void begin(const Parts&... parts) {
     if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION)) [[unlikely]] {
       record_ = std::make_unique<at::RecordFunction>(std::move(*callbacks));
-      const std::string text = concat("shardwise::", name, " [", group, ", ", bytes, " bytes]");
+      const std::string text = concat("shardwise::", parts...);
       record_->before(std::string_view(text));
     }
   }
 
- private:
   std::unique_ptr<at::RecordFunction> record_;
 };
 
