@@ -22,7 +22,8 @@ add_library(shardwise_models SHARED
   pretrained.cpp
   rms_norm.cpp
   rotary.cpp
-  sampling.cpp)
+  sampling.cpp
+  stages.cpp)
 add_library(shardwise::models ALIAS shardwise_models)
 set_target_properties(shardwise_models PROPERTIES
   VERSION ${PROJECT_VERSION} DEFINE_SYMBOL "" EXPORT_NAME models)

@@ -34,7 +34,8 @@ struct CacheState {
   };
 
   const CausalLMImpl* model;
-  std::vector<std::shared_ptr<const BlockImpl>> blocks;  // the model's, without a cast for each use
+  std::vector<std::shared_ptr<const BlockImpl>>
+      blocks;  // this stage's, without a cast for each use
   int64_t capacity;
   std::vector<Sequence> sequences;
   std::vector<at::Tensor> keys, values;  // for each block: [batch, heads, capacity, head width]

@@ -6,6 +6,7 @@
 
 #include "cache_state.h"
 #include "embedding_scale.h"
+#include "last_stage.h"
 #include "rotary.h"
 #include "shardwise/errors.h"
 #include "shardwise/parallel/collectives.h"
@@ -83,18 +84,30 @@ Pass rotations_of(const Config& config, const CacheState& cache, const Chunk& ch
   return pass;
 }
 
-/// Returns the last block's output in the chunk's `last_rows`.
+/// Fills `now.residual` with the input of this stage's first block.
+void start_chunk(const CausalLMImpl& model, const Activations& now, const Chunk& chunk) {
+  if (const int stage = model.pipeline.rank(); stage > 0) {
+    const Tensor received = recv(stage - 1, model.pipeline);
+    if (received.sizes() != now.residual.sizes())
+      throw MismatchError(
+          "decode: the stages were given different tokens; give all ranks the same");
+    now.residual.copy_(received);
+    return;
+  }
+  inference::embed(now.residual, chunk.ids, *model.tokens);
+  if (model.config.embedding_scale != 1) now.residual.mul_(detail::embedding_scale(model));
+  if (!model.positions) return;
+  inference::embed(now.branch, chunk.positions, *model.positions);
+  inference::add(now.residual, now.branch);
+}
+
+/// On the last stage, it returns the last block's output in the chunk's `last_rows`.
 Tensor run_chunk(const CausalLMImpl& model, CacheState& cache, const Chunk& chunk) {
   if (cache.latest.residual.size(0) != std::ssize(chunk.ids)) {
     cache.latest = cache.storage.first_rows(std::ssize(chunk.ids));
   }
   const Activations& now = cache.latest;
-  inference::embed(now.residual, chunk.ids, *model.tokens);
-  if (model.config.embedding_scale != 1) now.residual.mul_(detail::embedding_scale(model));
-  if (model.positions) {
-    inference::embed(now.branch, chunk.positions, *model.positions);
-    inference::add(now.residual, now.branch);
-  }
+  start_chunk(model, now, chunk);
   const Pass pass = model.config.rope ? rotations_of(model.config, cache, chunk) : Pass();
   for (size_t depth = 0; depth < cache.blocks.size(); ++depth) {
     const BlockImpl& block = *cache.blocks[depth];
@@ -102,6 +115,11 @@ Tensor run_chunk(const CausalLMImpl& model, CacheState& cache, const Chunk& chun
     run_attention(*block.attention, now, chunk, pass, cache.keys[depth], cache.values[depth]);
     add_branch(block.attention_output_norm, now);
     if (depth + 1 < cache.blocks.size()) run_mlp(block, now);
+  }
+  if (!detail::is_last_stage(model.pipeline)) {
+    run_mlp(*cache.blocks.back(), now);
+    send(now.residual, model.pipeline.rank() + 1, model.pipeline);
+    return {};
   }
   // No key or value depends on the last MLP, so only the rows that give logits go through it.
   Activations last = now;
@@ -170,6 +188,10 @@ std::vector<Chunk> append_in_chunks(const Config& config, CacheState& cache,
 }  // namespace
 
 Tensor CausalLMImpl::decode(const TokenLists& new_tokens, KvCache& cache) const {
+  return detail::from_last_stage(decode_on_last_stage(new_tokens, cache), pipeline);
+}
+
+Tensor CausalLMImpl::decode_on_last_stage(const TokenLists& new_tokens, KvCache& cache) const {
   CacheState& state = *cache.state_;
   check_decode_arguments(*this, state, new_tokens);
   const c10::NoGradGuard no_grad;
@@ -178,17 +200,18 @@ Tensor CausalLMImpl::decode(const TokenLists& new_tokens, KvCache& cache) const 
   for (int64_t i = 0; i < std::ssize(new_tokens); ++i) {
     if (!new_tokens[i].empty()) active.push_back(i);
   }
+  std::vector<Tensor> parts;
+  try {
+    for (const Chunk& chunk : append_in_chunks(config, state, new_tokens)) {
+      parts.push_back(run_chunk(*this, state, chunk));
+    }
+  } catch (...) {
+    for (const int64_t i : active) cache.truncate(i, 0);  // their keys are partly written
+    throw;
+  }
+  if (!detail::is_last_stage(pipeline)) return {};
   const Tensor logits = at::empty({std::ssize(active), head->weight.size(0)}, floats);
   if (!active.empty()) {
-    std::vector<Tensor> parts;
-    try {
-      for (const Chunk& chunk : append_in_chunks(config, state, new_tokens)) {
-        parts.push_back(run_chunk(*this, state, chunk));
-      }
-    } catch (...) {
-      for (const int64_t i : active) cache.truncate(i, 0);  // their keys are partly written
-      throw;
-    }
     const Tensor last = parts.size() == 1 ? parts[0] : at::cat(parts);
     normalize_with(*norm, last, last);
     inference::linear(logits, last, *head);

@@ -1,4 +1,5 @@
-// Building and splitting the model, and its differentiable forward pass. decode.cpp has inference.
+// Building and splitting the model, and its differentiable forward pass. decode.cpp has inference,
+// and stages.cpp runs the same steps as a pipeline.
 
 #include "shardwise/models/decoder.h"
 
@@ -11,6 +12,7 @@
 #include "shardwise/parallel/primitives.h"
 #include "shardwise/parallel/vocabulary.h"
 #include "shardwise/training/recompute.h"
+#include "token_checks.h"
 
 namespace shardwise::models {
 namespace {
@@ -65,13 +67,6 @@ Plan plan_for(const Config& config, const LocalHeads& heads, bool sequence_paral
   return plan;
 }
 
-void check_ids(const Tensor& ids, const Config& config) {
-  if (!ids.defined() || ids.dim() != 2) throw Error("CausalLM: give the ids as [batch, length]");
-  if (ids.size(1) <= config.context) return;
-  throw Error(c10::str(ids.size(1), " tokens are more than the model's context of ", config.context,
-                       "; give fewer"));
-}
-
 }  // namespace
 
 CausalLMImpl::CausalLMImpl(const Config& config, const ProcessGroupManager& groups,
@@ -80,7 +75,10 @@ CausalLMImpl::CausalLMImpl(const Config& config, const ProcessGroupManager& grou
       options(options),
       tensor(groups.tensor()),
       data(groups.data()),
-      sequence(options.sequence_parallel ? tensor : Group()) {
+      sequence(options.sequence_parallel ? tensor : Group()),
+      pipeline(groups.pipeline()),
+      end_block(config.blocks),
+      groups_(groups) {
   check_config(config, options);
   tokens = register_module("tokens",
                            Embedding(torch::nn::EmbeddingOptions(config.vocabulary, config.width)
@@ -101,6 +99,7 @@ CausalLMImpl::CausalLMImpl(const Config& config, const ProcessGroupManager& grou
   const Plan plan = plan_for(config, LocalHeads(config, tensor), options.sequence_parallel);
   parallelize(*this, plan, groups);
   fully_shard(*this, groups);
+  divide_into_stages();
   if (options.int8) {
     std::vector<std::string> patterns;
     for (const PlanEntry& entry : plan) patterns.push_back(entry.pattern);
@@ -114,16 +113,19 @@ Tensor CausalLMImpl::capped(const Tensor& logits) const {
 }
 
 Tensor CausalLMImpl::forward(const Tensor& ids) {
-  check_ids(ids, config);
+  detail::check_ids(ids, config);
+  if (pipeline.size() > 1) return evaluate_on_stages({{{ids}}});
   return capped(head(features(ids, {})));
 }
 
-Tensor CausalLMImpl::features(const Tensor& given_ids, const Placement& batch) {
+Split CausalLMImpl::sequence_split(const Tensor& ids) const {
+  return {1, Partition::even(ids.size(1), sequence.size()), sequence};
+}
+
+Tensor CausalLMImpl::embed(const Tensor& given_ids, Pass& pass) {
   const Tensor ids = given_ids.to(norm->weight.device());
   const int64_t length = ids.size(1);
   const Tensor places = at::arange(length, ids.options());
-  Pass pass{{}, {}, batch};
-  pass.placement.push_back({1, Partition::even(length, sequence.size()), sequence});
   Tensor x = tokens(ids);
   if (config.embedding_scale != 1) x = x * detail::embedding_scale(*this);
   if (config.rope) {
@@ -136,12 +138,28 @@ Tensor CausalLMImpl::features(const Tensor& given_ids, const Placement& batch) {
   } else {
     x = x + positions(split_to(places, 0, sequence));
   }
-  x = drop(x, pass.placement);
-  for (size_t depth = 0; depth < blocks->size(); ++depth) {
-    const auto block = blocks->ptr<BlockImpl>(depth);
-    x = options.recompute ? recompute(block, x, pass) : block->forward(x, pass);
-  }
+  return drop(x, pass.placement);
+}
+
+Tensor CausalLMImpl::run_block(int64_t depth, const Tensor& x, const Pass& pass) {
+  const auto block = blocks->ptr<BlockImpl>(depth);
+  return options.recompute ? recompute(block, x, pass) : block->forward(x, pass);
+}
+
+Tensor CausalLMImpl::features(const Tensor& ids, const Placement& batch) {
+  Pass pass{{}, {}, batch};
+  pass.placement.push_back(sequence_split(ids));
+  Tensor x = embed(ids, pass);
+  for (int64_t depth = 0; depth < static_cast<int64_t>(blocks->size()); ++depth)
+    x = run_block(depth, x, pass);
   return norm(x);
+}
+
+Tensor CausalLMImpl::loss_sum(const Tensor& x, const Tensor& targets) {
+  const Tensor wanted = targets.to(x.device());
+  const auto summed = torch::nn::functional::CrossEntropyFuncOptions().reduction(torch::kSum);
+  if (!config.logit_cap) return head->cross_entropy(x, wanted, summed);
+  return vocab_parallel_cross_entropy(capped(head(x)), wanted, config.vocabulary, tensor, summed);
 }
 
 Tensor CausalLMImpl::loss(const Tensor& ids, const Tensor& targets) {
@@ -154,19 +172,13 @@ Tensor CausalLMImpl::loss(const Tensor& ids, const Tensor& targets, StepCount st
 }
 
 std::pair<Tensor, Tensor> CausalLMImpl::local_loss(const Tensor& ids, const Tensor& targets) {
-  check_ids(ids, config);
-  if (!targets.defined() || targets.sizes() != ids.sizes()) {
-    throw Error(c10::str("CausalLM: give one target for each of the ", ids.sizes(), " ids"));
-  }
+  detail::check_targets(ids, targets, config);
   const Placement batch = {{0, Partition::even(ids.size(0), data.size()), data}};
-  const Tensor x = features(local_part(ids, batch), batch);
-  const Tensor wanted = local_part(targets, batch).to(x.device());
-  const auto summed = torch::nn::functional::CrossEntropyFuncOptions().reduction(torch::kSum);
-  const Tensor sum =
-      config.logit_cap
-          ? vocab_parallel_cross_entropy(capped(head(x)), wanted, config.vocabulary, tensor, summed)
-          : head->cross_entropy(x, wanted, summed);
-  return {sum, wanted.ne(summed.ignore_index()).sum()};
+  const Tensor wanted = local_part(targets, batch);
+  const Tensor sum = pipeline.size() > 1
+                         ? loss_sum_on_stages(ids, targets)
+                         : loss_sum(features(local_part(ids, batch), batch), wanted);
+  return {sum, wanted.to(sum.device()).ne(detail::kNoTarget).sum()};
 }
 
 }  // namespace shardwise::models

@@ -48,7 +48,8 @@ void check_same_request(const CausalLMImpl& model, const KvCache& cache,
   }
   hash = std::accumulate(prompts.begin(), prompts.end(), mix_all(hash, sampling.stops), mix_all);
   at::Tensor all = at::full({1}, std::bit_cast<int64_t>(hash), at::kLong);
-  for (const Group& group : {model.tensor, model.data}) all = all_gather(all, 0, group);
+  for (const Group& group : {model.tensor, model.pipeline, model.data})
+    all = all_gather(all, 0, group);
   if (all.eq(all[0]).all().item<bool>()) return;
   throw MismatchError(
       "generate: the ranks passed different prompts, settings or sizes of cache. Pass all prompts "
@@ -127,7 +128,11 @@ at::Tensor Generation::choose_tokens() {
     fed[row] = tokens_to_feed(sequences_[slots_[slot_of(row)]], row);
     rows.push_back(row);
   }
-  const at::Tensor logits = model_->decode(fed, *cache_).to(at::kCPU, at::kFloat);
+  const Group& pipeline = model_->pipeline;
+  const at::Tensor chosen = at::zeros({std::ssize(slots_)}, at::kLong);
+  at::Tensor logits = model_->decode_on_last_stage(fed, *cache_);
+  if (!logits.defined()) return broadcast_(chosen, pipeline.size() - 1, pipeline);
+  logits = logits.to(at::kCPU, at::kFloat);
   std::vector<detail::Draw> draws;
   for (const int64_t row : rows) {
     const Sequence& sequence = sequences_[slots_[slot_of(row)]];
@@ -135,9 +140,9 @@ at::Tensor Generation::choose_tokens() {
                      mix(sequence.key, sequence.tokens.size()), &sequence.seen});
   }
   const auto tokens = detail::sample(draws, sampling_, model_->head->partition(), model_->tensor);
-  const at::Tensor chosen = at::zeros({std::ssize(slots_)}, at::kLong);
   for (size_t i = 0; i < rows.size(); ++i) chosen.data_ptr<int64_t>()[slot_of(rows[i])] = tokens[i];
-  return data.size() > 1 ? all_reduce_(chosen, data) : chosen;
+  if (data.size() > 1) all_reduce_(chosen, data);
+  return pipeline.size() > 1 ? broadcast_(chosen, pipeline.size() - 1, pipeline) : chosen;
 }
 
 std::vector<Generation::NewToken> Generation::step() {

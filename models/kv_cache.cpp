@@ -61,8 +61,8 @@ CacheState::CacheState(const CausalLMImpl& model, int64_t batch, int64_t capacit
   // Rounding to 16 bits would magnify the tiny differences between layouts and batches. A GPU's
   // products round their inputs anyway, and its memory is scarce.
   const auto stored = weight.is_cpu() ? wide : wide.dtype(weight.scalar_type());
-  const BlockImpl& block = *model.blocks->ptr<BlockImpl>(0);
-  for (int64_t depth = 0; depth < config.blocks; ++depth) {
+  const BlockImpl& block = *model.blocks->ptr<BlockImpl>(model.first_block);
+  for (int64_t depth = model.first_block; depth < model.end_block; ++depth) {
     blocks.push_back(model.blocks->ptr<BlockImpl>(depth));
     keys.push_back(
         at::empty({batch, block.attention->heads.keys, capacity, config.head_width}, stored));
@@ -85,7 +85,8 @@ KvCache CausalLMImpl::make_cache(int64_t batch, int64_t capacity) const {
                          "): give a batch of 1 or more, and a ",
                          "capacity from 1 to the model's context of ", config.context));
   }
-  if (!tokens->is_filled() || !head->is_filled()) {
+  if (!tokens->is_filled() || !head->is_filled() ||
+      !blocks->ptr<BlockImpl>(first_block)->mlp->up->is_filled()) {
     throw Error("make_cache: the model was built under SkipInit and never filled; load it first");
   }
   return KvCache(std::make_unique<detail::CacheState>(*this, batch, capacity));

@@ -87,7 +87,7 @@ add_rank_tests(training/pipeline
   layouts_test.cpp mistakes_test.cpp pipeline_test.cpp whole_model_test.cpp)
 add_rank_tests(training/verify verify_test.cpp)
 
-add_rank_tests(models decoder_test.cpp generate_test.cpp memory_saving_test.cpp)
+add_rank_tests(models decoder_test.cpp generate_test.cpp memory_saving_test.cpp stages_test.cpp)
 target_link_libraries(models_ranks PUBLIC shardwise::models)
 add_executable(answer_for_folders models/answer_for_folders.cpp)
 use_tensors(answer_for_folders)

@@ -7,6 +7,7 @@
 #include "adapters/adapter_config.h"
 #include "first_rank.h"
 #include "folder.h"
+#include "shardwise/layers/model_state.h"
 #include "shardwise/training/safetensors.h"
 
 namespace shardwise::models {
@@ -31,6 +32,7 @@ std::map<std::string, LinearBase*> linear_layers(const CausalLM& model) {
 
 /// Whether this rank's rows of the head are those of `whole`, as far as 16 or 8 bits can tell.
 bool has_weight(const LinearBase& head, const Tensor& whole) {
+  if (head.weight.numel() == 0) return true;  // as on another stage
   const Tensor theirs =
       local_part(whole, head.placements().at("weight")).to(head.weight.device(), at::kFloat);
   const Tensor ours = head.weight.detach().to(at::kFloat);
@@ -130,6 +132,7 @@ void load_adapter(const fs::path& folder, CausalLM& model) {
   const auto layers = linear_layers(model);
   for (const auto& [path, targets] : by_layer) {
     const LinearBase& layer = *layers.at(path);
+    if (layer.lora_a.size(0) == 0) continue;  // it is on another stage
     std::vector<Tensor> as;
     const Tensor b =
         at::zeros({targets[0].segment_starts.back(), layer.lora_b.size(1)}, layer.lora_b.dtype());
@@ -150,14 +153,14 @@ void save_adapter(const fs::path& folder, const CausalLM& model, const ProcessGr
                   const std::string& base_model) {
   if (!has_adapter(model)) throw CheckpointError("save_adapter: the model has none; call add_lora");
   const auto layers = linear_layers(model);
+  const auto whole = full_state(lora_adapters(model), groups);
   std::vector<AdaptedTarget> adapted;
   Tensors tensors;
   for (const AdapterTarget& target : detail::adapter_targets(model->config)) {
     const LinearBase& layer = *layers.at(target.ours);
     if (!layer.lora_a.defined()) continue;
-    auto placements = layer.placements();
-    const Tensor lora_a = whole_tensor(layer.lora_a, placements["lora_a"]).cpu();
-    const Tensor lora_b = whole_tensor(layer.lora_b, placements["lora_b"]).cpu();
+    const Tensor lora_a = whole[target.ours + ".lora_a"].cpu();
+    const Tensor lora_b = whole[target.ours + ".lora_b"].cpu();
     if (auto found = extract(target, layer, lora_a, lora_b, tensors))
       adapted.push_back(std::move(*found));
   }

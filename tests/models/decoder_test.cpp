@@ -8,27 +8,6 @@
 
 namespace {
 
-/// Each of the decoder's switches, drawn at random.
-models::Config random_config(std::mt19937& random) {
-  const auto coin = [&] { return random() % 2 == 0; };
-  models::Config config = tiny_llama();
-  config.key_value_heads = 1 + static_cast<int64_t>(random() % 3);
-  config.heads = config.key_value_heads * (1 + static_cast<int64_t>(random() % 3));
-  config.activation = std::array{"silu", "gelu", "gelu_new", "relu"}[random() % 4];
-  config.norm = static_cast<models::NormType>(random() % 3);
-  for (bool* flag :
-       {&config.gated, &config.head_norms, &config.output_norms, &config.tied, &config.qkv_bias,
-        &config.out_bias, &config.mlp_bias, &config.scale_by_depth}) {
-    *flag = coin();
-  }
-  if (coin()) config.embedding_scale = 0.7;
-  if (coin()) config.logit_cap = 3;
-  if (coin()) config.windows = {3, 0};
-  if (coin()) config.window_rope = {.width = 2, .theta = 50};
-  if (random() % 4 == 0) config.rope = config.window_rope = std::nullopt;
-  return config;
-}
-
 TEST(Decoder, AnyConfigTrainsAndLoadsAsInOneProcess) {
   std::mt19937 random(world().size());
   const auto all = all_tensor_ranks();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <random>
+
 #include <shardwise/models/causal_lm.h>
 
 #include "support/ranks.h"
@@ -25,16 +27,36 @@ inline models::Config tiny_llama() {
           .rope = models::Rope{.width = 4}};
 }
 
+/// Each of the decoder's switches, drawn at random.
+inline models::Config random_config(std::mt19937& random) {
+  const auto coin = [&] { return random() % 2 == 0; };
+  models::Config config = tiny_llama();
+  config.key_value_heads = 1 + static_cast<int64_t>(random() % 3);
+  config.heads = config.key_value_heads * (1 + static_cast<int64_t>(random() % 3));
+  config.activation = std::array{"silu", "gelu", "gelu_new", "relu"}[random() % 4];
+  config.norm = static_cast<models::NormType>(random() % 3);
+  for (bool* flag :
+       {&config.gated, &config.head_norms, &config.output_norms, &config.tied, &config.qkv_bias,
+        &config.out_bias, &config.mlp_bias, &config.scale_by_depth}) {
+    *flag = coin();
+  }
+  if (coin()) config.embedding_scale = 0.7;
+  if (coin()) config.logit_cap = 3;
+  if (coin()) config.windows = {3, 0};
+  if (coin()) config.window_rope = {.width = 2, .theta = 50};
+  if (random() % 4 == 0) config.rope = config.window_rope = std::nullopt;
+  return config;
+}
+
 /// The same weights on every layout, with no norm left at its neutral values.
 inline models::CausalLM seeded_model(const models::Config& config,
                                      const sw::ProcessGroupManager& groups,
                                      const models::ModelOptions& options = {}) {
   torch::manual_seed(3);
   models::CausalLM model(config, groups, options);
-  for (const auto& item : model->named_parameters()) {
-    if (item.key().find("norm") != std::string::npos)
-      item->detach().add_(torch::randn(item->sizes()) / 4);
-  }
+  sw::initialize(model, [](const std::string& name, const Tensor& whole) {
+    if (name.find("norm") != std::string::npos) whole.add_(torch::randn(whole.sizes()) / 4);
+  });
   model->to(groups.device());
   return model;
 }

@@ -6,6 +6,7 @@
 #include "shardwise/models/kv_cache.h"
 #include "shardwise/parallel/losses.h"
 #include "shardwise/parallel/process_group_manager.h"
+#include "shardwise/training/pipeline.h"
 
 namespace shardwise::models {
 
@@ -23,8 +24,19 @@ struct ModelOptions {
   double dropout = 0;
 };
 
-/// A decoder that predicts the next token, split over `groups.tensor()`. All ranks of that group
-/// make each call, with the same arguments.
+/// The rows of one micro-batch, on all data ranks together, as `CausalLM::loss` takes them.
+struct TokenBatch {
+  at::Tensor ids;
+  at::Tensor targets;
+};
+
+/// How many blocks each pipeline stage gets. The first stage also has the embeddings, and the last
+/// the head, whose work counts in the balance.
+std::vector<int64_t> blocks_by_stage(const Config& config, const ProcessGroupManager& groups);
+
+/// A decoder that predicts the next token, split over `groups.tensor()` and `groups.pipeline()`.
+/// All ranks of those groups make each call, with the same arguments. On several stages, only
+/// `forward_backward` gives gradients.
 ///
 ///     auto model = sw::models::from_pretrained("SmolLM2-135M", groups);
 ///     model->loss(ids, targets).backward();
@@ -45,6 +57,9 @@ struct CausalLMImpl : torch::nn::Module {
   at::Tensor loss(const at::Tensor& ids, const at::Tensor& targets, StepCount step);
   /// The mean for predicting each of `ids`, except a row's first, from those before it.
   at::Tensor loss(const at::Tensor& ids) { return loss(ids.slice(1, 0, -1), ids.slice(1, 1)); }
+  /// Adds the gradients of the mean loss over all the micro-batches' targets, and returns that
+  /// mean. It works on any layout. All ranks pass the same batches, and then call `sync_gradients`.
+  at::Tensor forward_backward(const std::vector<TokenBatch>& micro_batches);
 
   /// An empty cache for `batch` sequences of up to `capacity` tokens, on the model's device.
   KvCache make_cache(int64_t batch, int64_t capacity) const;
@@ -53,6 +68,9 @@ struct CausalLMImpl : torch::nn::Module {
   /// zeros if it got none. They have no gradient, and are float32 unless the model is float64.
   /// From `zero: 2` on, call it while a `GatheredWeights` of the model lives.
   at::Tensor decode(const std::vector<std::vector<int64_t>>& new_tokens, KvCache& cache) const;
+  /// The same, but the other stages get an undefined tensor, which saves sending them the logits.
+  at::Tensor decode_on_last_stage(const std::vector<std::vector<int64_t>>& new_tokens,
+                                  KvCache& cache) const;
 
   Config config;
   ModelOptions options;
@@ -65,13 +83,32 @@ struct CausalLMImpl : torch::nn::Module {
   torch::nn::ModuleList blocks;  ///< Of `Block`.
   SharedWeights<Norm> norm{nullptr};
   Linear head{nullptr};
+  Group pipeline;
+  int64_t first_block = 0;  ///< This stage runs the blocks from this one up to `end_block`.
+  int64_t end_block;
 
  private:
+  /// The first block's input. It fills in the rotations of `pass`.
+  at::Tensor embed(const at::Tensor& ids, Pass& pass);
+  at::Tensor run_block(int64_t depth, const at::Tensor& x, const Pass& pass);
+  /// Of the activations between blocks, within a copy of the model.
+  Split sequence_split(const at::Tensor& ids) const;
+  /// From the head's input.
+  at::Tensor loss_sum(const at::Tensor& x, const at::Tensor& targets);
   /// The head's input. `batch` says which of a larger batch's rows these are, for dropout.
   at::Tensor features(const at::Tensor& ids, const Placement& batch);
   /// The sum of the losses of this copy's rows, and the number of their targets.
   std::pair<at::Tensor, at::Tensor> local_loss(const at::Tensor& ids, const at::Tensor& targets);
   at::Tensor capped(const at::Tensor& logits) const;
+
+  void divide_into_stages();
+  /// A layer for each block. The last gives the sum of the losses or, without targets, the logits.
+  Pipeline as_pipeline();
+  /// The last layer's outputs, added up and on all stages. Backward through them is an error.
+  at::Tensor evaluate_on_stages(const std::vector<MicroBatch>& batches);
+  at::Tensor loss_sum_on_stages(const at::Tensor& ids, const at::Tensor& targets);
+
+  ProcessGroupManager groups_;
 };
 /// The holder of a `CausalLMImpl`.
 TORCH_MODULE(CausalLM);
