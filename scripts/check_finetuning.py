@@ -30,6 +30,9 @@ MEMORY_RUNS = [
     ("zero3", "--dtype=bfloat16 --micro-batch=2"),
     ("tensor_all", "--lora=16"),
     ("tensor_all", "--lora=16 --int8 --recompute"),
+    ("pipeline2", ""),
+    ("pipeline2", "--lora=16 --recompute"),
+    ("pipeline2", "--micro-batch=2"),
 ]
 
 

@@ -29,6 +29,7 @@ WINDOW = 23  # no rank count but 1 divides it
 BATCH = 2
 MEMORY_LIMITS = {"parameters": 0.28, "loading": 0.5, "loading at zero 3": 0.5, "activations": 0.30}
 
+STAGES_LAYOUT = DEFAULT_LAYOUT.with_name("pipeline2.yaml")
 GUIDE = Path(__file__).resolve().parent.parent / "docs/guide.md"
 QUESTIONS = ["What is a lighthouse?", "Who works in one?"]
 PROMPT = "The lighthouse keeper climbed the stairs, and"
@@ -178,6 +179,8 @@ def main() -> None:
         ids = {"prompt": tokenizer.encode(PROMPT).ids, "text": tokenizer.encode(TEXT).ids}
         ways: list[list[str]] = [[], ["--sequence-parallel"]]
         passed &= compare(folder, ids, itertools.product([1, 2, 3, 4], [DEFAULT_LAYOUT], ways))
+        print("  and on 2 pipeline stages:")
+        passed &= compare(folder, ids, [(2, STAGES_LAYOUT, []), (4, STAGES_LAYOUT, [])])
         if name == MODELS[0]:
             passed &= check_memory(folder) & check_memory_estimates(name, MEMORY_RUNS[2::3])
         if name == MODELS[1]:

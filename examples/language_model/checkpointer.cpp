@@ -31,13 +31,15 @@ std::string describe(const sw::models::Config& config) {
 
 /// The sum of a parameter's bit patterns in bfloat16. An integer sum is exact in any order, so it
 /// is the same on every layout, with or without --bfloat16.
-int64_t checksum(const Tensor& shard, const sw::Placement& placement) {
+int64_t checksum(const Tensor& shard, const sw::Placement& placement, const sw::Group& pipeline) {
   const Tensor sum = at::zeros({}, shard.options().dtype(torch::kLong));
   for (const Tensor& block : shard.detach().flatten().split(1 << 18)) {  // a sum widens its input
     sum.add_(block.to(torch::kBFloat16).view(torch::kShort).sum(torch::kLong));
   }
   for (const sw::Split& split : placement) sw::all_reduce_(sum, split.group);
-  return sum.item<int64_t>();
+  // The stages that hold it have the same sum, and the others have 0.
+  const Tensor sums = sw::all_gather(sum.view(1), 0, pipeline);
+  return sums[sums.abs().argmax()].item<int64_t>();
 }
 
 std::string model_fingerprint(const Model& model) {
@@ -48,7 +50,8 @@ std::string model_fingerprint(const Model& model) {
       placements = sharded->placements();
     }
     for (const auto& parameter : module->named_parameters(/*recurse=*/false)) {
-      text += c10::str(' ', checksum(parameter.value(), placements[parameter.key()]));
+      text +=
+          c10::str(' ', checksum(parameter.value(), placements[parameter.key()], model->pipeline));
     }
   }
   return c10::sha1(text).str();

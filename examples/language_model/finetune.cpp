@@ -26,6 +26,18 @@ double validation_loss(Model& model, const TrainingPlan& plan) {
 }
 
 /// Leaves the gradients of the mean over all the batches' targets, and returns that mean.
+double run_as_pipeline(Model& model, const std::vector<Batch>& batches,
+                       const sw::ProcessGroupManager& groups) {
+  std::vector<sw::models::TokenBatch> micro_batches(batches.size());
+  std::ranges::transform(batches, micro_batches.begin(), [](const Batch& batch) {
+    return sw::models::TokenBatch{batch.ids, batch.targets};
+  });
+  const auto loss = model->forward_backward(micro_batches).item<double>();
+  sw::sync_gradients(model, groups);
+  return loss;
+}
+
+/// The same on one stage, where the gradients can be averaged during the last backward pass.
 double accumulate(Model& model, const std::vector<Batch>& batches,
                   const sw::DistributedDataParallel& ddp) {
   sw::StepCount step{0};
@@ -92,7 +104,8 @@ FinetuneResult finetune(Model& model, const TrainingPlan& plan,
   const auto probe = [&](int64_t step) { return plan.micro_batches(step).front(); };
   const DivergenceCheck divergence(model, probe(0), groups);
   model->train();
-  const sw::DistributedDataParallel ddp(model, groups);
+  std::optional<sw::DistributedDataParallel> ddp;
+  if (!runs_as_pipeline(settings, groups)) ddp.emplace(model, groups);
   sw::AdamW optimizer = make_optimizer(model, groups, settings);
   Checkpointer checkpointer(model, identity, optimizer, groups, settings);
   const auto [steps_done, history] = checkpointer.resume(plan.steps());
@@ -113,7 +126,8 @@ FinetuneResult finetune(Model& model, const TrainingPlan& plan,
   for (int64_t step = steps_done; step < plan.steps(); ++step) {
     progress.start_step();
     const std::vector<Batch> batches = plan.micro_batches(step);
-    const double loss = accumulate(model, batches, ddp);
+    const double loss =
+        ddp ? accumulate(model, batches, *ddp) : run_as_pipeline(model, batches, groups);
     const double norm = sw::clip_grad_norm(model, groups, 1.0);
     divergence.check_step(step + 1, loss, norm);
     options.lr(plan.rate_at(step));

@@ -36,9 +36,7 @@ class Runner {
         groups_(read_layout(settings.layout)) {
     if (settings.has_task("finetune")) plan_training();
     model_ = sw::models::from_pretrained(settings.folder, groups_, settings.options);
-    for (const std::string& note : lm::notes_on(model_->config, settings)) {
-      if (is_first()) std::fprintf(stderr, "note: %s\n", note.c_str());
-    }
+    for (const std::string& note : lm::notes_on(model_->config, settings)) print_note(note);
     settings_.window = std::min(settings.window, model_->config.context);
     torch::manual_seed(settings.seed);
   }
@@ -91,21 +89,33 @@ class Runner {
     const Tensor batch = text().slice(0, 0, settings_.window + 1).repeat({settings_.batch, 1});
     sw::models::ModelOptions options = settings_.options;
     options.dtype = torch::kFloat;
-    const auto report = sw::verify(
-        [&](const sw::ProcessGroupManager& over) {
-          return sw::models::from_pretrained(settings_.folder, over, options);
-        },
-        [&](lm::Model& model, const auto&) { return model->loss(batch); }, groups_);
+    const auto make = [&](const sw::ProcessGroupManager& over) {
+      return sw::models::from_pretrained(settings_.folder, over, options);
+    };
+    const auto loss = [&](lm::Model& model, const auto&) { return model->loss(batch); };
+    const auto step = [&](lm::Model& model, const auto&) {
+      std::vector<sw::models::TokenBatch> halves;
+      for (const Tensor& rows : batch.chunk(2))
+        halves.push_back({rows.slice(1, 0, -1), rows.slice(1, 1)});
+      return model->forward_backward(halves);
+    };
+    const auto report = groups_.pipeline().size() > 1 ? sw::verify_step(make, step, groups_)
+                                                      : sw::verify(make, loss, groups_);
     if (!report.ok()) throw std::runtime_error(report.str());
     return report.str();
   }
 
  private:
+  void print_note(const std::string& note) const {
+    if (is_first() && !note.empty()) std::fprintf(stderr, "note: %s\n", note.c_str());
+  }
+
   void plan_training() {
     const auto config =
         sw::models::Config::from_file(sw::models::base_folder(settings_.folder) / "config.json");
     settings_.window = std::min(settings_.window, config.context);
     lm::check_finetune(config, settings_);
+    print_note(lm::choose_micro_batch(settings_, groups_));
     plan_.emplace(settings_, config, [this] { return text(); });
     lm::check_memory(config, *plan_, settings_, groups_);
   }

@@ -80,7 +80,11 @@ RunShape shape_of(const sw::models::Config& config, const TrainingPlan& plan,
                std::min(rows, settings.rows_a_pass()),
                length,
                settings.rows_a_pass() < settings.batch,
-               plan.steps() > 1};
+               plan.steps() > 1,
+               rows,
+               sw::models::blocks_by_stage(config, groups),
+               runs_as_pipeline(settings, groups),
+               groups.layout().pipeline_schedule == "zero_bubble"};
   run.options.int8 = run.options.int8 || config.is_int8;
   return run;
 }
@@ -101,6 +105,10 @@ std::vector<Change> changes_that_save_memory(const RunShape& now) {
   for (int64_t stage = now.zero + 1; now.data_ranks > 1 && stage <= 3; ++stage) {
     all.emplace_back(c10::str("`zero: ", stage, "` in the --layout"),
                      [stage](RunShape& run) { run.zero = stage; });
+  }
+  if (now.is_pipeline && now.is_zero_bubble) {
+    all.emplace_back("`pipeline_schedule: 1f1b` in the --layout",
+                     [](RunShape& run) { run.is_zero_bubble = false; });
   }
   if (now.tensor_ranks > 1 && !now.options.sequence_parallel) {
     all.emplace_back("--sequence-parallel",

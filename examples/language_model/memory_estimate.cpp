@@ -9,9 +9,10 @@ namespace {
 
 using sw::models::Config;
 
-/// The run's sizes on the rank with the largest shards.
+/// The run's sizes on a stage's rank with the largest shards.
 struct Sizes {
-  explicit Sizes(const RunShape& run) {
+  Sizes(const RunShape& run, int64_t stage)
+      : has_tokens(stage == 0), has_head(stage + 1 == std::ssize(run.blocks_by_stage)) {
     const Config& config = run.config;
     const auto most = [](int64_t count, int64_t ranks) {
       const int64_t share = (count + ranks - 1) / ranks;
@@ -19,7 +20,7 @@ struct Sizes {
     };
     const int64_t ranks = run.tensor_ranks;
     width = static_cast<double>(config.width);
-    blocks = static_cast<double>(config.blocks);
+    blocks = static_cast<double>(run.blocks_by_stage[stage]);
     queries = most(config.heads, ranks) * static_cast<double>(config.head_width);
     keys = most(config.key_value_heads * config.head_width, ranks);
     hidden = most(config.hidden, ranks);
@@ -29,10 +30,21 @@ struct Sizes {
     residual = run.options.sequence_parallel ? width / static_cast<double>(ranks) : width;
     table = vocabulary * width;
     in_blocks = blocks * width * (2 * queries + 2 * keys + (config.gated ? 3 : 2) * hidden);
-    matrices = in_blocks + (config.tied ? 1 : 2) * table +
-               (config.rope ? 0 : static_cast<double>(config.context) * width);
+    const int tables = std::min(config.tied ? 1 : 2, (has_tokens ? 1 : 0) + (has_head ? 1 : 0));
+    matrices = in_blocks + tables * table +
+               (config.rope || !has_tokens ? 0 : static_cast<double>(config.context) * width);
+    if (tables == 0) table = 0;
+    const auto under_way = [&](int64_t limit) {
+      return std::min(static_cast<double>(limit), most(run.batch, run.rows));
+    };
+    const int64_t stages = std::ssize(run.blocks_by_stage);
+    passes = under_way(stages - stage);
+    if (run.is_pipeline && run.is_zero_bubble) postponed = under_way(stage + 1);
   }
 
+  bool has_tokens, has_head;
+  double passes;         // that wait for backward at once
+  double postponed = 0;  // passes that wait for their weights' gradients
   double width, blocks, queries, keys, hidden, vocabulary, tokens;
   double element;                     // bytes
   double residual;                    // a token's share of the values between layers
@@ -62,10 +74,15 @@ double logits_bytes(const RunShape& run, const Sizes& n) {
   return rows * n.vocabulary * (n.element == 4 || run.options.int8 ? 4 : 6);
 }
 
-}  // namespace
+/// What a block's weight gradients need for each token: each Linear's input, and its output's
+/// gradient.
+double postponed_bytes(const RunShape& run, const Sizes& n) {
+  if (run.adapter_values > 0) return 0;
+  return n.element *
+         (4 * n.width + 2 * n.queries + 2 * n.keys + (run.config.gated ? 3 : 2) * n.hidden);
+}
 
-MemoryEstimate estimate_memory(const RunShape& run) {
-  const Sizes n(run);
+MemoryEstimate estimate_stage(const RunShape& run, const Sizes& n) {
   const auto from_stage = [&](int64_t stage) {
     return run.zero >= stage ? 1 / static_cast<double>(run.data_ranks) : 1;
   };
@@ -74,8 +91,9 @@ MemoryEstimate estimate_memory(const RunShape& run) {
   const double stored = run.options.int8 ? 1 : n.element;
   const double gradient = run.accumulates ? 4 : n.element;
   // One of an adapter's two factors is split over the tensor ranks.
-  const double adapters =
-      static_cast<double>(run.adapter_values) * (1 + 1 / static_cast<double>(run.tensor_ranks)) / 2;
+  const double adapters = static_cast<double>(run.adapter_values) *
+                          (1 + 1 / static_cast<double>(run.tensor_ranks)) / 2 * n.blocks /
+                          static_cast<double>(run.config.blocks);
   const double weights = n.matrices * stored * from_stage(2) + 4 * adapters;
   const double gradients = is_frozen ? 4 * adapters : n.matrices * gradient * from_stage(2);
   // Stage 1 leaves most adapters whole, since they are small.
@@ -84,18 +102,30 @@ MemoryEstimate estimate_memory(const RunShape& run) {
   const double earlier_state = run.has_later_steps ? state : 0;
 
   const double block = n.tokens * block_bytes(run, n);
-  double at_loss = run.options.recompute
-                       ? n.blocks * n.tokens * n.residual * n.element + 1.5 * block
-                       : (n.blocks + 0.5) * block;
-  at_loss += logits_bytes(run, n) + (gathers ? n.table * stored : 0);
+  const double a_pass =
+      n.blocks * (run.options.recompute ? n.tokens * n.residual * n.element : block);
+  const double a_postponed = n.blocks * n.tokens * postponed_bytes(run, n);
+  // In its own backward, a pass turns from the one kind into the other.
+  double at_loss =
+      (n.passes - 1) * a_pass + (run.options.recompute ? 1.5 : 0.5) * block +
+      (n.postponed > 0 ? (n.postponed - 1) * a_postponed + std::max(a_pass, a_postponed) : a_pass);
+  // On few rows, a pipeline keeps the logits' gradient, and adds the head's in place.
+  const bool keeps_logits = run.is_pipeline && !is_frozen && !gathers && n.element == 4 &&
+                            n.tokens <= n.width && !run.config.logit_cap;
+  if (n.has_head) {
+    at_loss += keeps_logits ? std::max(1.0, n.postponed) * 4 * n.tokens * n.vocabulary
+                            : logits_bytes(run, n);
+    at_loss += gathers ? n.table * stored : 0;
+  }
   if (gathers && run.zero == 2 && !run.options.recompute) at_loss += n.in_blocks * stored;
   // The head's gradient is summed in float32, and then rounded or reduce-scattered.
-  const double head = is_frozen ? 0
-                                : n.table * (4 + (gathers        ? 4 * from_stage(2)
-                                                  : gradient < 4 ? 2
-                                                                 : 0));
+  const double head = is_frozen || !n.has_head || keeps_logits
+                          ? 0
+                          : n.table * (4 + (gathers        ? 4 * from_stage(2)
+                                            : gradient < 4 ? 2
+                                                           : 0));
   // A second gradient of the table is added to the head's, or to the earlier micro-batches'.
-  const double tables = (run.config.tied ? 1 : 0) + (run.accumulates ? 1 : 0);
+  const double tables = run.is_pipeline ? 0 : (run.config.tied ? 1 : 0) + (run.accumulates ? 1 : 0);
   const double at_end = block + (is_frozen ? 0 : tables * n.table * gradient * from_stage(2));
   const double at_update = is_frozen || n.element == 4 ? 0 : 8 * n.table * from_stage(1);
   return std::ranges::max(
@@ -103,6 +133,15 @@ MemoryEstimate estimate_memory(const RunShape& run) {
        MemoryEstimate{weights, gradients, earlier_state, at_end},
        MemoryEstimate{weights, gradients, state + at_update, 0}},
       {}, &MemoryEstimate::total);
+}
+
+}  // namespace
+
+MemoryEstimate estimate_memory(const RunShape& run) {
+  std::vector<MemoryEstimate> stages(run.blocks_by_stage.size());
+  for (int64_t stage = 0; stage < std::ssize(stages); ++stage)
+    stages[stage] = estimate_stage(run, Sizes(run, stage));
+  return std::ranges::max(stages, {}, &MemoryEstimate::total);
 }
 
 int64_t count_adapter_values(const Config& config, const std::vector<sw::LoraEntry>& plan) {

@@ -17,6 +17,10 @@ struct RunShape {
   int64_t length;  // of the longest row
   bool accumulates;
   bool has_later_steps;  // or else the optimizer's state never exists beside the activations
+  int64_t batch;         // the rows of a step
+  std::vector<int64_t> blocks_by_stage;
+  bool is_pipeline;  // whether it goes through `forward_backward`
+  bool is_zero_bubble;
 };
 
 /// The bytes of a rank's tensors at their peak.
@@ -25,6 +29,7 @@ struct MemoryEstimate {
   double total() const { return weights + gradients + optimizer + activations; }
 };
 
+/// For the stage that needs the most.
 MemoryEstimate estimate_memory(const RunShape& run);
 
 /// How many values the adapters of `plan` have.

@@ -231,6 +231,26 @@ void add_options(CLI::App& app, Settings& settings) {
   });
 }
 
+bool runs_as_pipeline(const Settings& settings, const sw::ProcessGroupManager& groups) {
+  return groups.pipeline().size() > 1 || settings.options.dropout > 0;
+}
+
+std::string choose_micro_batch(Settings& settings, const sw::ProcessGroupManager& groups) {
+  constexpr int64_t kMicroBatchesAStage = 4;
+  const int stages = groups.pipeline().size();
+  if (stages == 1 || settings.micro_batch) return {};
+  if (settings.options.dropout > 0) {
+    return "the stages will work in turn, since the batch is not cut: dropout's masks depend on "
+           "the "
+           "cut, so give --micro-batch yourself";
+  }
+  const int64_t copies = groups.data().size();
+  settings.micro_batch =
+      copies * std::max<int64_t>(1, settings.batch / (copies * stages * kMicroBatchesAStage));
+  return c10::str("--micro-batch is ", *settings.micro_batch, ", so that the ", stages,
+                  " stages work side by side");
+}
+
 sw::models::Sampling sampling_of(const Settings& settings) {
   return {.max_new_tokens = settings.new_tokens,
           .temperature = samples(settings) ? settings.temperature : 0,

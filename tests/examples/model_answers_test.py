@@ -34,6 +34,11 @@ class ModelAnswers(TinyModels):
         self.edit_config(rope_parameters=None, rope_theta=500, rope_scaling=scaling)
         self.assertTrue(compare(self.folder, IDS, [(4, self.tensor, [])]))
 
+    def test_stages(self):
+        self.save(transformers.LlamaConfig(**LLAMA, tie_word_embeddings=True))
+        stages = self.layout("pipeline: 2, pipeline_schedule: zero_bubble")
+        self.assertTrue(compare(self.folder, IDS, [(4, stages, [])]))
+
     def test_a_resumed_training_is_exported_for_transformers(self):
         llama = transformers.LlamaConfig(**LLAMA, attention_bias=True)
         for name, save in [("llama", lambda: self.save(llama)), ("gpt2", self.save_gpt2)]:

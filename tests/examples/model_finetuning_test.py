@@ -29,6 +29,21 @@ class ModelFinetuning(TinyModels):
         self.assertGreater((plain - alone).abs().max(), 0.01)
         torch.testing.assert_close(losses(2, self.tensor, "--bfloat16"), plain, rtol=0, atol=0.05)
 
+    def test_a_run_with_dropout_moves_between_numbers_of_stages(self):
+        self.save(transformers.LlamaConfig(**LLAMA | {"num_hidden_layers": 3}))
+        stages = self.layout("pipeline_schedule: zero_bubble, pipeline: auto")
+        for extra in [[], ["--lora=2", "--int8"]]:
+            flags = ["--batch=3", "--micro-batch=1", "--window=9", "--dropout=0.2", *extra]
+
+            def losses(ranks, *more, flags=flags):
+                options = [*flags, "--learning-rate=0.01", *more]
+                return run_tasks(self.folder, ["finetune"], IDS, ranks, stages, options)[0]
+
+            saved = f"--checkpoint={self.folder / f'checkpoint{len(extra)}'}"
+            moved = [losses(n, saved, f"--steps={end}") for n, end in [(3, 2), (1, 3), (2, 5)]]
+            torch.testing.assert_close(sum(moved, []), losses(1), rtol=0, atol=1e-4)
+        self.assertIn("verify: ok", run_tasks(self.folder, ["verify"], IDS, 3, stages, [])[0])
+
     def test_the_padding_row_gets_no_lookup_gradient(self):
         self.save(transformers.LlamaConfig(**LLAMA))
         pad, other = IDS["text"][3:5]
