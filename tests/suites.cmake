@@ -56,7 +56,8 @@ add_library(support_gpu OBJECT support/simulation.cpp
 use_tensors(support_gpu)
 
 add_executable(scenarios scenarios/checkpoints.cpp scenarios/failing.cpp scenarios/healthy.cpp
-  scenarios/in_flight.cpp scenarios/main.cpp scenarios/processes.cpp scenarios/stress.cpp
+  scenarios/in_flight.cpp scenarios/main.cpp scenarios/processes.cpp scenarios/stages.cpp
+  scenarios/stress.cpp
   scenarios/training.cpp)
 use_tensors(scenarios)
 target_link_libraries(scenarios PRIVATE support_gpu)

@@ -53,6 +53,29 @@ class FaultRound {
                          concat(pick(20'000))});
   }
 
+  /// A round on a pipeline. Every 54 rounds have each fault in each of 2 to 4 stages, on both
+  /// backends.
+  static FaultRound in_stages(int round) {
+    constexpr std::array<std::pair<int, int>, 9> kStagesAndVictim = {
+        {{2, 0}, {3, 1}, {4, 3}, {2, 1}, {3, 0}, {3, 2}, {4, 0}, {4, 1}, {4, 2}}};
+    FaultRound job(round);
+    job.fault_ = std::array{"kill", "throw", "stop"}[round % 3];
+    job.backend_ = round % 2 == 0 ? "shm" : "gloo";
+    job.during_start_up_ = false;
+    const auto [stages, stage] = kStagesAndVictim[(round + round / 6) % 9];
+    const int copies = stages == 2 ? 1 + job.pick(2) : 1;
+    job.ranks_ = stages * copies;
+    job.victim_ = stage + stages * job.pick(copies);
+    job.command_ =
+        scenario("faulty_stage",
+                 concat("{backend: ", job.backend_, ", pipeline: ", stages,
+                        ", pipeline_schedule: ", job.pick(2) == 0 ? "1f1b" : "zero_bubble",
+                        ", timeout_seconds: ", job.fault_ == "stop" ? "4" : "never", "}"),
+                 {job.fault_, concat(job.victim_), concat(job.pick(40)), concat(job.pick(5000)),
+                  job.pick(2) == 0 ? "1" : "40000"});
+    return job;
+  }
+
   std::string describe() const {
     return concat(has_launcher_ ? "launched" : "bare", " x ", ranks_, ": ",
                   shardwise::detail::join(command_, " "));
@@ -175,6 +198,14 @@ TEST_P(FaultRounds, AtRandomRanksAndMomentsLeaveNothingBehind) {
     }
   }
   std::cout << "The slowest rank had failed and unwound " << slowest << " s after a fault.\n";
+}
+
+TEST_P(FaultRounds, InEachStageOfAPipelineEndEveryRank) {
+  for (int round = GetParam(); round < stress_count(8, 216); round += kShards) {
+    FaultRound job = FaultRound::in_stages(round);
+    SCOPED_TRACE(job.describe());
+    ASSERT_NO_THROW(job.play());
+  }
 }
 
 TEST(Stress, ASoakOnOverlappingGroupsIsExactAndFlat) {

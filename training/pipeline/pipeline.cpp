@@ -23,8 +23,8 @@ auto end_job_on_error(const Stage& stage, const Step& step) {
   const auto fail = [&](const std::string& cause) {
     const Members& world = stage.groups.world().communicator().members();
     if (!world.job) return;
-    world.job->detector->fail(concat("rank ", world.rank, " (stage ", stage.index(),
-                                     ") threw in a pipeline's step: ", cause));
+    world.job->detector->fail(
+        concat("rank ", world.rank, " threw in stage ", stage.index(), " of a pipeline: ", cause));
   };
   try {
     const CallScope caller("Pipeline");
