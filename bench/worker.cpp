@@ -47,16 +47,21 @@ sw::models::CausalLM seeded_model(const sw::models::Config& config,
   const sw::SkipInit skip;
   sw::models::CausalLM model(config, groups);
   const auto fill = [](const Tensor& local, const Tensor& whole, const sw::Placement& placement) {
+    if (local.numel() == 0) return;  // as on another stage
     local.detach().copy_(sw::local_part(whole, placement)).mul_(0.02);
   };
   fill(model->tokens->weight, seeded_normal({config.vocabulary, config.width}, 1),
        model->tokens->placements().at("weight"));
   fill(model->positions->weight, seeded_normal({config.context, config.width}, 2),
        model->positions->placements().at("weight"));
+  if (!config.tied) {
+    fill(model->head->weight, seeded_normal({config.vocabulary, config.width}, 6),
+         model->head->placements().at("weight"));
+  }
   int64_t seed = 10;
   for (const auto& module : model->modules()) {
     auto* linear = module->as<sw::Linear>();
-    if (linear == nullptr || !linear->bias.defined()) continue;  // the head is tied
+    if (linear == nullptr || !linear->bias.defined()) continue;  // the head
     const int64_t out = linear->options.out_features();
     auto placements = linear->placements();
     fill(linear->weight, seeded_normal({out, linear->options.in_features()}, seed++),
@@ -72,6 +77,7 @@ sw::models::Config config_of(const Json& request) {
   config.vocabulary = request.at("vocabulary");
   config.blocks = request.at("blocks");
   config.width = request.at("width");
+  config.tied = request.value("tied", true);
   config.hidden = 4 * config.width;
   config.heads = config.key_value_heads = config.width / config.head_width;
   return config;
@@ -141,7 +147,8 @@ Workload blocks(const Json& request, const sw::ProcessGroupManager& groups) {
            trains ? x.grad().norm().item<double>() : 0}};
 }
 
-/// A request with an `adapter` trains that, on the published model that it names.
+/// A request with an `adapter` trains that, on the published model that it names. One with
+/// `micro_batches` goes through the pipeline, on any number of stages.
 Workload step(const Json& request, const sw::ProcessGroupManager& groups) {
   const sw::models::CausalLM model =
       request.contains("adapter")
@@ -153,10 +160,17 @@ Workload step(const Json& request, const sw::ProcessGroupManager& groups) {
   const auto optimizer =
       std::make_shared<sw::AdamW>(sw::parameters(model), torch::optim::AdamWOptions(1e-4));
   optimizer->shard_state(model, groups);
-  const auto ddp = std::make_shared<sw::DistributedDataParallel>(model, groups);
-  const auto call = [model, ids, optimizer, ddp, &groups] {
-    const Tensor loss = model.ptr()->loss(ids);
-    loss.backward();
+  std::vector<sw::models::TokenBatch> micro_batches;
+  std::shared_ptr<sw::DistributedDataParallel> ddp;
+  if (request.contains("micro_batches")) {
+    for (const Tensor& rows : ids.chunk(request.at("micro_batches")))
+      micro_batches.push_back({rows.slice(1, 0, -1), rows.slice(1, 1)});
+  } else {
+    ddp = std::make_shared<sw::DistributedDataParallel>(model, groups);
+  }
+  const auto call = [model, ids, micro_batches, optimizer, ddp, &groups] {
+    const Tensor loss = ddp ? model.ptr()->loss(ids) : model.ptr()->forward_backward(micro_batches);
+    ddp ? loss.backward() : sw::sync_gradients(model, groups);
     const double norm = sw::clip_grad_norm(model, groups, 1.0);
     optimizer->step();
     optimizer->zero_grad();

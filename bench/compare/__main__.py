@@ -12,11 +12,12 @@ from .implementations import Setup, is_installed
 from .instructions import count_instructions
 from .job import BenchError
 from .memory_suites import MEMORY_SUITES
+from .pipeline_suites import PIPELINE_SUITES, simulated_idle_shares
 from .report import format_instructions, format_table, plot
 from .suites import SUITES, Table
 
-TABLE_SUITES = SUITES | MEMORY_SUITES
-CHOICES = [*TABLE_SUITES, "products", "generate", "generate-large", "instructions"]
+TABLE_SUITES = SUITES | MEMORY_SUITES | PIPELINE_SUITES
+CHOICES = [*TABLE_SUITES, "pipeline-idle", "products", "generate", "generate-large", "instructions"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -72,6 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
             results[suite] = "\n".join(
                 generation(setup, arguments.rounds, store, suite == "generate")
             )
+            publish(results[suite])
+            continue
+        if suite == "pipeline-idle":
+            results[suite] = simulated_idle_shares()
             publish(results[suite])
             continue
         if suite == "instructions":

@@ -23,6 +23,18 @@ PRODUCTS = {"MKL": "none", "oneDNN switch": "switch", "oneDNN operator": "operat
 TUNED_PEERS = {f"Tuned PyTorch, {name}": way for name, way in PRODUCTS.items()}
 # Each of these has a tuned form too, such as "Tuned FSDP2, MKL".
 ZERO_1_PEER, ZERO_3_PEER, LORA_PEER = "ZeroRedundancyOptimizer", "FSDP2", "PEFT"
+# This one's name goes on with a schedule, as in "Tuned PyTorch pipelining, 1F1B, MKL".
+PIPELINE_PEER = "PyTorch pipelining"
+# For each schedule, the blocks of each stage that balance GPT-2 best on two ranks. The head costs
+# about as much as 5.5 blocks. In a V, the first rank has the first stage and the last.
+PEER_SCHEDULES = {
+    "GPipe": [9, 3],
+    "1F1B": [9, 3],
+    "Interleaved1F1B": [4, 3, 5, 0],
+    "InterleavedZeroBubble": [4, 3, 5, 0],
+    "ZBVZeroBubble": [3, 4, 5, 0],
+    "DualPipeV": [3, 4, 5, 0],
+}
 
 
 class BenchError(Exception):

@@ -23,6 +23,16 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
+def speed_up(model: nn.Module, blocks: Any, products: str | None) -> None:
+    """Tunes the model in place, unless `products` is None."""
+    for name, module in model.named_modules():
+        # An adapter's own products are too small to gain.
+        if products == "operator" and type(module) is nn.Linear and "lora_" not in name:
+            module.__class__ = OneDnnLayer
+    for block in blocks if products else []:
+        block.compile(dynamic=False)
+
+
 class MemoryPeer:
     """`name` is a stock peer's, or a tuned one's, such as "Tuned FSDP2, MKL"."""
 
@@ -42,20 +52,12 @@ class MemoryPeer:
     def has_name(name: str) -> bool:
         return name.removeprefix("Tuned ").startswith((ZERO_1_PEER, ZERO_3_PEER, LORA_PEER))
 
-    def speed_up(self, model: nn.Module, blocks: Any) -> None:
-        for name, module in model.named_modules():
-            # An adapter's own products are too small to gain.
-            if self.products == "operator" and type(module) is nn.Linear and "lora_" not in name:
-                module.__class__ = OneDnnLayer
-        for block in blocks if self.products else []:
-            block.compile(dynamic=False)
-
     def with_zero_optimizer(self, request: Request) -> tuple[Any, nn.Module, Any]:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
         style = Style(self.device)
         model = Model(request, style).to(self.device)
-        self.speed_up(model, model.blocks)
+        speed_up(model, model.blocks, self.products)
         optimizer = ZeroRedundancyOptimizer(
             model.parameters(),
             torch.optim.AdamW,
@@ -69,7 +71,7 @@ class MemoryPeer:
         from torch.distributed.fsdp import fully_shard
 
         model = Model(request, Style(self.device)).to(self.device)
-        self.speed_up(model, model.blocks)
+        speed_up(model, model.blocks, self.products)
         mesh = dist.init_device_mesh(self.device.type, (dist.get_world_size(),))
         for part in (*model.blocks, model):
             fully_shard(part, mesh=mesh)
@@ -82,7 +84,7 @@ class MemoryPeer:
             request["adapter"], is_trainable=True, dtype=torch.float32
         )
         model.to(self.device).train()
-        self.speed_up(model, model.base_model.model.model.layers)
+        speed_up(model, model.base_model.model.model.layers, self.products)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
         return lambda ids: model(ids, use_cache=False).logits, model, optimizer

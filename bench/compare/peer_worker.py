@@ -13,6 +13,7 @@ import torch.distributed as dist
 from .job import TUNED_PEERS, Request
 from .memory_peers import MemoryPeer
 from .peer_models import DTensorStyle, Megatron, Model, Style, seeded_normal
+from .pipeline_peer import PipelinePeer
 from .tuned_peer import Tuned
 from .worker import Worker, Workload
 
@@ -114,14 +115,17 @@ def style_of(name: str, device: torch.device) -> Style:
 class PeerWorker(Worker):
     def __init__(self, name: str, device: torch.device) -> None:
         self.style, self.device = style_of(name, device), device
-        self.memory_peer = MemoryPeer(name, device) if MemoryPeer.has_name(name) else None
+        self.own_step: Callable[[Request], Workload] | None = None
+        for kind in (MemoryPeer, PipelinePeer):
+            if kind.has_name(name):
+                self.own_step = kind(name, device).step
         self.on_gpu = device.type == "cuda"
 
     def prepare(self, request: Request) -> Workload:
         if "rows" in request:
             workload = collective(request, self.device)
-        elif self.memory_peer:
-            workload = self.memory_peer.step(request)
+        elif self.own_step:
+            workload = self.own_step(request)
         else:
             make = step if request["work"] == "step" else blocks
             workload = make(request, self.style, self.device)

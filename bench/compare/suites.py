@@ -126,27 +126,23 @@ def growth(setup: Setup, rounds: int) -> Iterator[Table]:
     yield "one block, forward and backward", with_memory(comparisons)
 
 
+def on_two_hosts(
+    setup: Setup, prefixes: list[list[str]], name: str, layout: str, port: int
+) -> Implementation:
+    options = ["--nodes", "2", "--master-addr", ADDRESSES[0], "--master-port", str(port)]
+    worker = setup.worker(f"backend: gloo, {layout}")
+    commands = [
+        [*prefix, *setup.launcher(1), *options, "--node-rank", str(host), *worker]
+        for host, prefix in enumerate(prefixes)
+    ]
+    return Implementation(name, 2, commands)
+
+
 def hosts(setup: Setup, rounds: int) -> Iterator[Table]:
     if setup.device != "cpu" or os.geteuid() != 0:
         print("The suite `hosts` is left out: it needs the CPU, and root to make namespaces.\n")
         return
     with two_hosts("1gbit") as prefixes:
-
-        def on_two_hosts(name: str, layout: str, port: int) -> Implementation:
-            options = ["--nodes", "2", "--master-addr", ADDRESSES[0], "--master-port", str(port)]
-            commands = [
-                [
-                    *prefix,
-                    *setup.launcher(1),
-                    *options,
-                    "--node-rank",
-                    str(host),
-                    *setup.worker(f"backend: gloo, {layout}"),
-                ]
-                for host, prefix in enumerate(prefixes)
-            ]
-            return Implementation(name, 2, commands)
-
         comparisons = []
         for label, layout, request in [
             ("2 blocks, tensor parallel", "tensor: 2", BLOCKS | {"blocks": 2}),
@@ -157,8 +153,8 @@ def hosts(setup: Setup, rounds: int) -> Iterator[Table]:
             ),
         ]:
             both = [
-                on_two_hosts(OURS, layout, 29500),
-                on_two_hosts("no overlap", f"{layout}, overlap: false", 29501),
+                on_two_hosts(setup, prefixes, OURS, layout, 29500),
+                on_two_hosts(setup, prefixes, "no overlap", f"{layout}, overlap: false", 29501),
             ]
             comparisons += run(both, {label: request}, rounds)
     yield "two hosts of one rank, 1 Gbit/s apart", comparisons
