@@ -19,5 +19,6 @@ target_link_libraries(demo PRIVATE shardwise::models)
 target_compile_definitions(demo PRIVATE SHARDWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 shardwise_add_program(contrastive contrastive.cpp)
+shardwise_add_program(pipeline pipeline.cpp)
 shardwise_add_program(tiles tiles.cpp)
 shardwise_add_program(starter starter/train.cpp)  # as it is, its CMakeLists.txt is for users
