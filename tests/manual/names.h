@@ -27,5 +27,8 @@ extern torch::data::datasets::MapDataset<torch::data::datasets::TensorDataset,
 extern torch::nn::LayerNormOptions options;
 extern torch::Tensor x, targets, mask, loss, first_loss, second_loss, token_losses;
 extern int64_t width, channels, dim, rank, step;
+std::shared_ptr<MyModel> make_model(const sw::ProcessGroupManager& groups);
+std::vector<sw::PipelineLayer> make_layers(MyModel& model);
+std::vector<sw::MicroBatch> make_micro_batches(const sw::Group& data);
 void other_work();
 void train_one_step();
