@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "layers/gradient_dtype.h"
+#include "layers/versions.h"
 #include "shardwise/errors.h"
 
 namespace shardwise::detail {
@@ -15,12 +16,6 @@ bool has_hooks(const at::Tensor& parameter) {
   if (!meta->hooks_.empty() || meta->post_acc_grad_hooks_) return true;
   const auto node = torch::autograd::impl::try_get_grad_accumulator(parameter);
   return node && !(node->pre_hooks().empty() && node->post_hooks().empty());
-}
-
-int64_t total_version(const std::vector<at::Tensor>& tensors) {
-  int64_t total = 0;
-  for (const at::Tensor& x : tensors) total += x._version();
-  return total;
 }
 
 }  // namespace
@@ -38,7 +33,7 @@ std::shared_ptr<WeightGradQueue> WeightGradQueue::current_for(const at::Tensor& 
 
 void WeightGradQueue::add(std::vector<at::Tensor> operands, std::function<void()> work) {
   if (!postpones_) return work();
-  const int64_t versions = total_version(operands);
+  const int64_t versions = sum_of_versions(operands);
   const std::lock_guard lock(mutex_);
   items_.push_back({std::move(operands), versions, std::move(work)});
 }
@@ -47,7 +42,7 @@ void WeightGradQueue::run() {
   const c10::NoGradGuard no_grad;
   for (Item& queued : std::exchange(items_, {})) {
     const Item item = std::move(queued);  // so that its operands are freed at once
-    if (total_version(item.operands) != item.versions) {
+    if (sum_of_versions(item.operands) != item.versions) {
       throw Error(
           "a layer's input, or its output's gradient, was changed in place before zero_bubble used "
           "it for the weight's gradient; clone it before the change");

@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "layers/dropout_scope.h"
+#include "layers/versions.h"
 #include "parallel/groups/call_signature.h"
 #include "shardwise/errors.h"
 #include "util/text.h"
@@ -26,12 +27,6 @@ RngState rng_state_for(const std::vector<at::Tensor>& inputs) {
     devices.emplace_back(c10::kCUDA, cuda.current_device());
   }
   return RngState(devices);
-}
-
-int64_t sum_of_versions(const std::vector<at::Tensor>& inputs) {
-  int64_t sum = 0;
-  for (const at::Tensor& input : inputs) sum += input.is_inference() ? 0 : input._version();
-  return sum;
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <ATen/Functions.h>
 #include <c10/util/hash.h>
 
+#include "layers/versions.h"
 #include "shardwise/parallel/collectives.h"
 #include "training/checkpoint/replica_drift.h"
 #include "util/text.h"
@@ -33,8 +34,6 @@ size_t hash_of_contents(const std::vector<MicroBatch>& batches) {
   return hash;
 }
 
-int64_t version_of(const at::Tensor& x) { return x.is_inference() ? 0 : x._version(); }
-
 }  // namespace
 
 void check_batches(const std::vector<MicroBatch>& batches) {
@@ -55,7 +54,8 @@ void check_loss(const std::vector<at::Tensor>& outputs, int micro_batch) {
   const bool is_one = outputs.size() == 1 && outputs[0].defined();
   if (is_one && outputs[0].numel() == 1 && outputs[0].requires_grad()) return;
   throw Error(concat("Pipeline: for micro-batch ", micro_batch, ", the last layer returned ",
-                     !is_one                   ? concat(outputs.size(), " tensors")
+                     outputs.size() != 1       ? concat(outputs.size(), " tensors")
+                     : !is_one                 ? "an undefined tensor"
                      : outputs[0].numel() != 1 ? concat("the shape ", outputs[0].sizes())
                                                : "a number that needs no gradient",
                      "; forward_backward takes one number, the sum of the losses"));
@@ -97,7 +97,7 @@ uint64_t agree_on_pipeline_step(const Stage& stage, const std::vector<ModelTenso
 TensorWatch::TensorWatch(const std::vector<ModelTensor>& tensors, const Stage& stage)
     : tensors_(tensors) {
   for (const ModelTensor& entry : tensors) {
-    versions_.push_back(version_of(entry.tensor));
+    versions_.push_back(sum_of_versions(entry.tensor));
     if (entry.stages || stage.counts.size() == 1) continue;
     throw ConfigError("Pipeline: `" + entry.name() +
                       "` was added or replaced after the model was divided, so it has no stage; "
@@ -109,7 +109,7 @@ void TensorWatch::check() const {
   for (size_t i = 0; i < tensors_.size(); ++i) {
     const ModelTensor& entry = tensors_[i];
     if (!entry.stages) continue;
-    const bool has_changed = version_of(entry.tensor) != versions_[i];
+    const bool has_changed = sum_of_versions(entry.tensor) != versions_[i];
     const std::string holders = join(entry.stages->holders, " and ");
     if (!entry.is_here() && (has_changed || entry.tensor.grad().defined())) {
       throw Error(concat("Pipeline: stage ", entry.stages->own_stage, " has used `", entry.name(),
