@@ -26,10 +26,10 @@ enum Saved { kSavedInput, kSavedWeight, kWholeWeight, kWholeScales, kSavedLoraA,
 struct LinearCall : torch::CustomClassHolder {
   bool communicates() const { return input || data_shard; }
   /// How the gradient of an argument is summed.
-  Sums sums_for(Argument argument) const {
-    return gradient_dtypes.at(argument) == at::kFloat && at::isReducedFloatingType(dtype)
-               ? Sums::Float32
-               : Sums::Rounded;
+  Sums sums_for(Argument argument) const { return sums_into(gradient_dtypes.at(argument)); }
+  Sums sums_into(std::optional<at::ScalarType> gradient) const {
+    return gradient == at::kFloat && at::isReducedFloatingType(dtype) ? Sums::Float32
+                                                                      : Sums::Rounded;
   }
   /// Autograd numbers only the arguments that are there.
   bool needs_gradient(const AutogradContext& context, Argument argument) const {
@@ -48,7 +48,7 @@ struct LinearCall : torch::CustomClassHolder {
   std::vector<LoraBlock> lora_blocks;
   std::string caller;
   std::shared_ptr<WeightGradQueue> queue;  // null unless the weight's gradient may go through one
-  Tensor queued_weight;
+  Tensor queued_weight;                    // the parameter itself, and not autocast's copy
 };
 
 /// Hands the weight's gradient to the call's queue, if that takes it.
@@ -57,7 +57,7 @@ bool queue_weight_grad(const LinearCall& call, const Tensor& output_grad, const 
   // Unless it is put off, a shard's reduce-scatter is better run beside the next product.
   if (call.data_shard && !call.queue->postpones()) return false;
   call.queue->add({output_grad, rows}, [=, weight = call.queued_weight, shard = call.data_shard,
-                                        sums = call.sums_for(kWeight)] {
+                                        sums = call.sums_into(gradient_dtype(call.queued_weight))] {
     if (!shard) return accumulate_weight_grad(weight, output_grad, rows, sums);
     accumulate_gradient(weight,
                         shard->reduce_scatter(weight_grad_matmul(output_grad, rows, sums))());
@@ -211,8 +211,8 @@ Tensor run_linear_function(const Tensor& x, const LinearOperands& operands,
   call->scales = operands.scales;
   call->data_shard = operands.data_shard;
   call->lora_blocks = operands.lora_blocks.vec();
-  call->queue = WeightGradQueue::current_for(tensors[kWeight]);
-  if (call->queue) call->queued_weight = tensors[kWeight];
+  call->queue = WeightGradQueue::current_for(operands.weight);
+  if (call->queue) call->queued_weight = operands.weight;
   if (call->communicates()) call->caller = CallScope::current();
   const auto optional = [&](Argument argument) {
     return tensors[argument].defined() ? OptionalTensor(tensors[argument]) : std::nullopt;

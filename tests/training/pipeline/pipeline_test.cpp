@@ -1,5 +1,6 @@
 // Tiny models whose right results can be worked out by hand. Each rank is a stage.
 
+#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/profiler_kineto.h>
 
 #include <fstream>
@@ -154,6 +155,41 @@ TEST_P(PipelineRuns, HooksAndInnerDerivativesSeeWeightGradientsAsWithoutAPipelin
                expected);
   for (const auto& item : twin.named_parameters())
     EXPECT_CLOSE(gradient(item.key()), item->grad()) << item.key();
+}
+
+TEST_P(PipelineRuns, SixteenBitStepsAreThoseOfOneStageAndCloseToFloat64) {
+  const StagedStep step(3, 7, 1);
+  const auto gradients = [&](const sw::ProcessGroupManager& over, const std::string& way) {
+    torch::manual_seed(1);
+    StagedModel staged({.width = 64, .hidden = 96}, &over);
+    const sw::Pipeline pipeline(staged, staged.layers(), over);
+    staged.to(torch::kBFloat16);  // so that all ways start from the same values
+    staged.to(over.device(), way == "float64"    ? torch::kDouble
+                             : way == "autocast" ? torch::kFloat
+                                                 : torch::kBFloat16);
+    if (way == "float32 gradients") sw::use_float32_gradients(staged);
+    const c10::DeviceType device = over.device().type();
+    at::autocast::set_autocast_dtype(device, torch::kBFloat16);
+    at::autocast::set_autocast_enabled(device, way == "autocast");
+    pipeline.forward_backward(step.whole, step.count);
+    at::autocast::set_autocast_enabled(device, false);
+    at::autocast::clear_cache();
+    return sw::full_gradients(staged, over);
+  };
+  const auto alone = sw::ProcessGroupManager::alone({}, groups.device());
+  const auto exact = gradients(alone, "float64");
+  for (const std::string way : {"bfloat16", "float32 gradients", "autocast"}) {
+    const auto found = gradients(groups, way);
+    const auto on_one_stage = gradients(alone, way);
+    for (const std::string name : {"up0.weight", "down2.weight", "norm1.bias"}) {
+      EXPECT_SAME(found[name], on_one_stage[name]) << way << " " << name;
+      EXPECT_EQ(found[name].scalar_type(), way == "bfloat16" ? torch::kBFloat16 : torch::kFloat);
+    }
+    for (const std::string name : {"up0.weight", "tokens.weight"}) {
+      EXPECT_LT(((found[name] - exact[name]).norm() / exact[name].norm()).item<double>(), 0.05)
+          << way;
+    }
+  }
 }
 
 TEST_P(PipelineRuns, RandomNumbersAreThoseOfOneStageAndNeverRepeat) {
