@@ -78,12 +78,7 @@ void check_finetune(const sw::models::Config& config, const Settings& settings) 
           "--int8 freezes the weights, so finetune needs --lora with it");
   require(has_adapter || !settings.merges,
           "--merge has no effect without --lora or an adapter; leave it out");
-  if (settings.has_lora()) {
-    const auto plan = sw::models::adapter_plan(config, settings.lora);
-    require(
-        !settings.merges || !config.tied || plan.back().pattern != "head",
-        "this model's lm_head is tied to its embedding, so --merge cannot add an adapter to it");
-  }
+  if (settings.has_lora()) sw::models::adapter_plan(config, settings.lora);  // which checks them
   Progress::check_log(settings.log);
   if (settings.exported.empty()) return;
   sw::models::check_save_folder(settings.exported, settings.folder,
@@ -100,6 +95,10 @@ FinetuneResult finetune(Model& model, const TrainingPlan& plan,
   const RunIdentity identity = identify_run(model, plan, settings);
   if (settings.has_lora())
     sw::add_lora(model, sw::models::adapter_plan(model->config, settings.lora));
+  if (settings.merges && model->config.tied && model->head->lora_a.defined()) {
+    throw std::runtime_error(
+        "this model's lm_head is tied to its embedding, so --merge cannot add an adapter to it");
+  }
   if (settings.rows_a_pass() < settings.batch) sw::use_float32_gradients(model);
   const auto probe = [&](int64_t step) { return plan.micro_batches(step).front(); };
   const DivergenceCheck divergence(model, probe(0), groups);

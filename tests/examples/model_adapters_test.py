@@ -63,6 +63,16 @@ class ModelAdapters(TinyModels):
         merged = transformers.AutoModelForCausalLM.from_pretrained(self.folder / "merged")
         torch.testing.assert_close(merged(TEXT).logits[0], expected, rtol=0, atol=1e-4)
 
+    def test_a_merge_into_a_tied_head_is_refused_before_training(self):
+        self.save(transformers.LlamaConfig(**LLAMA, tie_word_embeddings=True))
+        tuned, lora = self.folder / "tuned", ["--lora=2", "--lora-targets=lm_head"]
+        self.assert_runs(self.program("finetune", *lora, "--steps=1", f"--export={tuned}"))
+        for folder, flags in [(self.folder, lora), (tuned, [])]:
+            merge = ["--merge", f"--export={self.folder / 'merged'}"]
+            outcome = self.program("finetune", *flags, *merge, folder=folder)
+            self.assert_refused(outcome, "lm_head is tied")
+            self.assertNotIn("steps:", outcome[1])
+
     def test_what_is_not_built_is_refused_by_name(self):
         self.save(transformers.LlamaConfig(**LLAMA))
         folder, _ = self.save_adapter(target_modules=["q_proj", "lm_head"])
