@@ -3,6 +3,8 @@
 // Whole programs that the job tests start, as `scenarios NAME LAYOUT [ARGUMENTS]`. A scenario
 // prints what it sees. If it throws, the error's type and text are printed and the exit code is 1.
 
+#include <thread>
+
 #include <shardwise/shardwise.h>
 
 namespace sw = shardwise;
@@ -23,4 +25,18 @@ void go_wrong(const std::string& how);
 template <typename... Parts>
 void say(const Parts&... parts) {
   std::cout << c10::str(parts..., "\n") << std::flush;
+}
+
+inline void say_time(const char* what) {
+  const std::chrono::duration<double> now = std::chrono::steady_clock::now().time_since_epoch();
+  say(what, " at ", std::to_string(now.count()));
+}
+
+/// Sends this process the signal later, whatever it is doing by then.
+inline void signal_soon(int number, int microseconds) {
+  std::thread([=] {
+    usleep(microseconds);
+    say_time("fault");
+    kill(getpid(), number);
+  }).detach();
 }

@@ -2,24 +2,17 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <thread>
-
 #include "scenarios/scenario.h"
 
 namespace {
 
 using Tensors = std::vector<torch::Tensor>;
 
-void say_now(const char* what) {
-  const std::chrono::duration<double> now = std::chrono::steady_clock::now().time_since_epoch();
-  say(what, " at ", std::to_string(now.count()));
-}
-
 // FAULT RANK PASS DELAY ROWS: that rank goes wrong in its PASS-th forward or backward pass. The
 // signal of "kill" or "stop" comes DELAY microseconds later, whatever the rank is doing by then.
 SCENARIO(faulty_stage) {
   say("process ", getpid());
-  const auto last_words = c10::make_scope_exit([] { say_now("groups gone"); });
+  const auto last_words = c10::make_scope_exit([] { say_time("groups gone"); });
   const sw::ProcessGroupManager groups(layout);
   const std::string& fault = arguments.at(0);
   int passes_left =
@@ -27,14 +20,10 @@ SCENARIO(faulty_stage) {
   const auto count_pass = [&] {
     if (passes_left-- != 0) return;
     if (fault == "throw") {
-      say_now("fault");
+      say_time("fault");
       throw std::runtime_error("planted");
     }
-    std::thread([signal = fault == "stop" ? SIGSTOP : SIGKILL, delay = std::stoi(arguments.at(3))] {
-      usleep(delay);
-      say_now("fault");
-      kill(getpid(), signal);
-    }).detach();
+    signal_soon(fault == "stop" ? SIGSTOP : SIGKILL, std::stoi(arguments.at(3)));
   };
 
   torch::nn::Module model;

@@ -6,7 +6,6 @@
 #include <deque>
 #include <fstream>
 #include <random>
-#include <thread>
 
 #include "scenarios/scenario.h"
 
@@ -99,19 +98,6 @@ class Mixer {
   int root_ = 0;
   std::deque<std::pair<sw::Pending<>, Tensor>> started_;
 };
-
-void say_time(const char* what) {
-  const std::chrono::duration<double> now = std::chrono::steady_clock::now().time_since_epoch();
-  say(what, " at ", std::to_string(now.count()));
-}
-
-void signal_soon(int number, int microseconds) {
-  std::thread([=] {
-    usleep(microseconds);
-    say_time("fault");
-    kill(getpid(), number);
-  }).detach();
-}
 
 /// Data-parallel steps whose gradient is the step's number.
 class Trainer {
