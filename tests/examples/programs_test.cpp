@@ -29,4 +29,19 @@ TEST(Examples, Tiles) {
                 "parallel: {axes: {h: 1, w: 1}, groups: {spatial: [h, w], batch: [data, h, w]}}");
 }
 
+TEST(Examples, PipelineLearnsAlikeOnAnyStages) {
+  const Scratch folder;
+  const auto losses_of = [&](int ranks, const std::string& sizes) {
+    const auto outcome =
+        run(launched(ranks, {program("pipeline"), folder.write("a.yaml", "parallel: " + sizes)}),
+            {{"CUDA_VISIBLE_DEVICES", ""}});
+    EXPECT_EQ(outcome.code, 0) << outcome.output;
+    return numbers_after(outcome.output, "loss ");
+  };
+  const auto losses = losses_of(4, "{pipeline: 2, pipeline_schedule: zero_bubble}");
+  ASSERT_EQ(losses.size(), 6U);
+  EXPECT_LT(losses.back(), losses.front() / 2);
+  EXPECT_THAT(losses, testing::Pointwise(testing::DoubleNear(1e-4), losses_of(1, "{}")));
+}
+
 }  // namespace

@@ -71,6 +71,19 @@ TEST_P(PipelineMistakes, SoDoesOneInBackward) {
   EXPECT_THAT(failure(), Mentions("planted"));
 }
 
+TEST_P(PipelineMistakes, AnInputThatChangesBeforeItsWeightGradient) {
+  const Tensor kept = torch::ones({6}, groups.device());
+  const auto forward = layers[3].forward;
+  layers[3].forward = [&](Tensors in, const sw::MicroBatch& batch) {
+    in[0].register_hook(
+        [&](const Tensor&) { kept.add_(1); });  // which runs after the next line's backward
+    in[0] = in[0] + model.ups[2](kept).sum();
+    return forward(in, batch);
+  };
+  batches.resize(1);
+  EXPECT_THAT(failure(), Mentions("changed in place before zero_bubble"));
+}
+
 TEST_P(PipelineMistakes, TheLastLayerMustGiveOneNumber) {
   layers.back().forward = [](const Tensors& in, const sw::MicroBatch&) { return Tensors{in[0]}; };
   EXPECT_THAT(failure(), Mentions("the last layer returned the shape", "sum of the losses"));

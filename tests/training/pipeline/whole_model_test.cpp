@@ -1,5 +1,7 @@
 // The calls that take a whole model, on a model that is divided into stages.
 
+#include <fstream>
+
 #include "support/shared_folder.h"
 #include "support/warnings.h"
 #include "training/pipeline/staged_model.h"
@@ -93,6 +95,25 @@ TEST_F(PipelineModel, AFileOfOneProcessFillsStagesThatWereBuiltWithoutValues) {
     sw::load(folder.path(), model, groups);
     expect_same_state(model, whole);
   }
+}
+
+TEST_F(PipelineModel, AStageReadsOnlyItsOwnWeights) {
+  const auto bytes_read = [] {
+    std::string key;
+    int64_t bytes = 0;
+    std::ifstream("/proc/thread-self/io") >> key >> bytes;
+    return bytes;
+  };
+  StagedModel model({.hidden = 50'000}, &groups);
+  const sw::Pipeline pipeline(model, model.layers(), groups);
+  const SharedFolder folder;
+  sw::save(folder.path(), model, groups);
+  int64_t held = 0;
+  for (const Tensor& parameter : sw::parameters(model)) held += parameter.numel() * 4;
+  const int64_t before = bytes_read();
+  sw::load(folder.path(), model, groups);
+  EXPECT_THAT(bytes_read() - before,
+              testing::AllOf(testing::Ge(held), testing::Lt(held + 500'000)));
 }
 
 TEST_F(PipelineModel, AdaptersAreSavedLoadedAndMerged) {
