@@ -28,7 +28,10 @@ class Stage(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.blocks(self.tokens(x) + self.positions[: x.shape[1]] if self.is_first else x)
-        return self.head(self.norm(x)) if self.is_last else x
+        if self.is_last:
+            return self.head(self.norm(x))
+        # A compiled block returns a view, which the zero-bubble schedules cannot take.
+        return x.clone() if x._is_view() else x
 
 
 class PipelinePeer:

@@ -48,7 +48,7 @@ def pipeline(setup: Setup, rounds: int) -> Iterator[Table]:
     comparisons = [
         comparison
         for rows in (1, 4)  # new jobs each time, so that the peak memory is this size's
-        for comparison in run([on_stages(setup), *others], step_of(rows), rounds)
+        for comparison in run([on_stages(setup), *others], step_of(rows), min(rounds, 9 if rows == 1 else 5))
     ]
     yield "a GPT-2 step on 2 stages with zero_bubble, beside our others", with_memory(comparisons)
 
@@ -74,7 +74,8 @@ def pipeline_tuned(setup: Setup, rounds: int) -> Iterator[Table]:
         return
     setup = replace(setup, ranks=2)
     ways = [("1F1B", products) for products in PRODUCTS]
-    ways += [(schedule, "oneDNN operator") for schedule in ("Interleaved1F1B", "ZBVZeroBubble")]
+    others = ("Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
+    ways += [(schedule, "oneDNN operator") for schedule in others]
     names = {", ".join(way): ", ".join([f"Tuned {PIPELINE_PEER}", *way]) for way in ways}
     yield "a GPT-2 step on 2 stages, against tuned PyTorch", one_by_one(setup, names, rounds)
 
