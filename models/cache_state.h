@@ -34,8 +34,7 @@ struct CacheState {
   };
 
   const CausalLMImpl* model;
-  std::vector<std::shared_ptr<const BlockImpl>>
-      blocks;  // this stage's, without a cast for each use
+  std::vector<std::shared_ptr<const BlockImpl>> blocks;  // this stage's, cast once
   int64_t capacity;
   std::vector<Sequence> sequences;
   std::vector<at::Tensor> keys, values;  // for each block: [batch, heads, capacity, head width]

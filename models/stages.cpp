@@ -81,6 +81,7 @@ Pipeline CausalLMImpl::as_pipeline() {
 }
 
 Tensor CausalLMImpl::forward_backward(const std::vector<TokenBatch>& micro_batches) {
+  if (micro_batches.empty()) throw Error("CausalLM: give one or more micro-batches");
   std::vector<MicroBatch> shares;
   StepCount step{0};
   for (const auto& [ids, targets] : micro_batches) {

@@ -83,6 +83,9 @@ void print_layout(const LayoutOptions& options, std::ostream& out) {
   if (!options.json) {
     print_grid(grid, out);
     print_zero_stage(layout.zero, grid.axes().back().size, out);
+    if (!layout.pipeline && std::ranges::count(grid.names(), "pipeline") > 0) {
+      out << "\nThis `pipeline` is only a name. For stages, give `pipeline` as a key of its own.\n";
+    }
     if (grid.stages() == 1) return;
     print_stages(layout, grid, out);
     return draw_schedule(layout, grid.stages(), options.micro_batches.value_or(8), out);

@@ -241,8 +241,7 @@ std::string choose_micro_batch(Settings& settings, const sw::ProcessGroupManager
   if (stages == 1 || settings.micro_batch) return {};
   if (settings.options.dropout > 0) {
     return "the stages will work in turn, since the batch is not cut: dropout's masks depend on "
-           "the "
-           "cut, so give --micro-batch yourself";
+           "the cut, so give --micro-batch yourself";
   }
   const int64_t copies = groups.data().size();
   settings.micro_batch =

@@ -77,7 +77,7 @@ std::string read_choice(const Entry& entry) {
     entry.fail("`" + entry.key + "` asks for interleaved stages, which Shardwise does not have; " +
                "for less idle time, write `pipeline_schedule: zero_bubble`");
   }
-  if (stem == "pp" || has("pipe") || has("stages") || has("schedule"))
+  if (stem == "pp" || has("pipe") || has("stages") || key == "schedule")
     use(has("sched") ? "pipeline_schedule" : has("layer") ? "pipeline_layers" : "pipeline");
   if (stem == "tp") use("tensor");
   if (stem == "dp") use("data");

@@ -263,6 +263,9 @@ TEST(LayoutCommand, ShowsTheStagesAndDrawsTheSchedule) {
                        "stage 1  .  F0 B0 F1 B1 W0 W1\n", "idle: 14.3% of a step (1f1b: 33.3%)"));
   EXPECT_THAT(run(command + Command{"-m", "256"}).output, Mentions("stage 0  FF.BWFBW"));
   EXPECT_NE(run(command + Command{"-m", "257"}).code, 0);
+  folder.write("a.yaml", "parallel: {axes: {pipeline: 2}}");
+  EXPECT_THAT(run(command).output, Mentions("only a name"));
+  EXPECT_THAT(run(command + Command{"-m", "2"}).output, Mentions("one stage"));
 }
 
 }  // namespace

@@ -161,8 +161,7 @@ class Verification {
     }
     if (is_number && loss.requires_grad()) return {};
     return "verify: compute_loss must return one number that needs a gradient, on every rank; "
-           "plain "
-           "collectives detach, so use the primitives. For a Pipeline, call verify_step";
+           "plain collectives detach, so use the primitives. For a Pipeline, call verify_step";
   }
 
   /// The twin's loss with its present weights. Its gradients stay as they are.

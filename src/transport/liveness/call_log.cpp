@@ -214,7 +214,9 @@ std::optional<std::string> CallLog::find_cycle() const {
   }
   // A program may make collectives on several threads, so a cycle of only those may still end.
   if (rank != rank_ || !has_point_to_point) return std::nullopt;
-  return text + "\nA send returns only once it is received; for a ring, use sw::shift.";
+  return text +
+         "\nA send returns only once it is received, and a recv once it is sent. Change the order "
+         "of the calls or, for a ring, use sw::shift.";
 }
 
 }  // namespace shardwise::detail
