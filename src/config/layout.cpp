@@ -54,6 +54,16 @@ int64_t read_zero_stage(const Entry& entry) {
   return *stage;
 }
 
+std::vector<int64_t> read_layer_counts(const Entry& entry) {
+  std::vector<int64_t> counts;
+  if (entry.is_null() || entry.word() == "auto") return counts;
+  for (const Entry& item : entry.items()) {
+    if (!item.integer()) item.reject("list a number for each stage, in brackets: [9, 3]");
+    counts.push_back(item.count());
+  }
+  return counts;
+}
+
 std::string read_choice(const Entry& entry) {
   if (entry.is_null() || entry.integer() == Layout::kAuto) return "auto";
   if (entry.word().empty()) entry.reject("give one word, such as `auto`");
@@ -141,10 +151,9 @@ void read_key(const Entry& entry, Layout& layout) {
     layout.pipeline = read_size(entry);
   } else if (key == "pipeline_schedule") {
     if (entry.word().empty()) entry.reject("write 1f1b or zero_bubble");
-    layout.pipeline_schedule = entry.word();
+    if (!entry.is_null()) layout.pipeline_schedule = entry.word();
   } else if (key == "pipeline_layers") {
-    if (entry.is_null() || entry.word() == "auto") return;
-    for (const Entry& item : entry.items()) layout.pipeline_layers.push_back(item.count());
+    layout.pipeline_layers = read_layer_counts(entry);
   } else if (key == "plan") {
     for (const Entry& layer : named()) layout.plan.push_back(read_plan_entry(layer));
   } else {
