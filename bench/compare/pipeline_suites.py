@@ -48,7 +48,9 @@ def pipeline(setup: Setup, rounds: int) -> Iterator[Table]:
     comparisons = [
         comparison
         for rows in (1, 4)  # new jobs each time, so that the peak memory is this size's
-        for comparison in run([on_stages(setup), *others], step_of(rows), min(rounds, 9 if rows == 1 else 5))
+        for comparison in run(
+            [on_stages(setup), *others], step_of(rows), min(rounds, 9 if rows == 1 else 5)
+        )
     ]
     yield "a GPT-2 step on 2 stages with zero_bubble, beside our others", with_memory(comparisons)
 
