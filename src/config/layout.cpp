@@ -58,8 +58,9 @@ std::vector<int64_t> read_layer_counts(const Entry& entry) {
   std::vector<int64_t> counts;
   if (entry.is_null() || entry.word() == "auto") return counts;
   for (const Entry& item : entry.items()) {
-    if (!item.integer()) item.reject("list a number for each stage, in brackets: [9, 3]");
-    counts.push_back(item.count());
+    const auto count = item.integer();
+    if (!count) item.reject("list a number for each stage, in brackets: [9, 3]");
+    counts.push_back(*count);
   }
   return counts;
 }

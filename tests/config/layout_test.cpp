@@ -124,7 +124,7 @@ TEST(Layout, MistakesGetLineAndRemedy) {
   EXPECT_THAT(on_line_3("pipeline_schedule: gpipe"), Mentions("`gpipe`", "1f1b or zero_bubble"));
   EXPECT_THAT(on_line_3("pipeline_layers: [3, 4]"), Mentions("length of 2", "`pipeline` is 1"));
   EXPECT_THAT(on_line_3("pipeline_layers: 3, 4"), Mentions("`3, 4`", "in brackets"));
-  EXPECT_THAT(on_line_3("pipeline_layers: [0]"), Mentions("`0`", "1 or more"));
+  EXPECT_THAT(on_line_3("pipeline_layers: [0]"), Mentions("is [0]", "each stage 1 to"));
 
   EXPECT_THAT(on_line_3("backend: mpi"), Mentions("`mpi`", "gloo"));
   EXPECT_THAT(on_line_3("device: cuda:-1"), Mentions("cuda:N"));
