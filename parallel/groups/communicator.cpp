@@ -194,7 +194,7 @@ std::shared_ptr<Work> Communicator::start(std::string_view operation, const at::
   // A group of one only copies, on the current stream. But `wait()` may come on another one.
   if (call_device.is_cuda() && alone) stream = current_stream(call_device);
   auto work = std::make_shared<Work>(input, stream,
-                                     on_gpu && options_.nccl ? detector_->failure_flag() : nullptr,
+                                     on_gpu && options_.nccl ? detector_->first_failure() : nullptr,
                                      blocking_logger());
   CallSignature signature = signature_for(operation);
   signature.passes_to_settle = 0;  // it ends at another point of the program on each rank

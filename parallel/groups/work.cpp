@@ -10,8 +10,8 @@
 namespace shardwise::detail {
 
 Work::Work(const at::Tensor& input, std::optional<c10::Stream> stream,
-           std::shared_ptr<const std::atomic<bool>> aborted, OnBlock on_block)
-    : stream_(stream), aborted_(std::move(aborted)), on_block_(std::move(on_block)) {
+           std::shared_ptr<const FirstFailure> failure, OnBlock on_block)
+    : stream_(stream), failure_(std::move(failure)), on_block_(std::move(on_block)) {
   if (!stream_) return;
   order_streams(current_stream(stream_->device()), *stream_);
   mark_used_on(input, *stream_);
@@ -57,11 +57,8 @@ const Work::Tensors& Work::wait() {
     on_block_(false);
   }
   if (error_) std::rethrow_exception(error_);
-  if (aborted_ && *aborted_) {
-    throw PeerError(
-        "wait: the job has failed, so this result is not valid; any call on the group names the "
-        "cause");
-  }
+  if (failure_ && failure_->has_happened)
+    throw PeerError("wait: the job has failed, so this result is not valid: " + failure_->cause);
   if (stream_) {
     const c10::Stream current = current_stream(stream_->device());
     done_->block(current);

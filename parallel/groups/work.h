@@ -13,6 +13,7 @@
 #include <optional>
 #include <vector>
 
+#include "transport/liveness/failure_detector.h"
 #include "transport/liveness/fork_safety.h"
 
 namespace shardwise::detail {
@@ -25,9 +26,9 @@ class Work {
   using OnBlock = std::function<void(bool blocks)>;
 
   /// With a `stream`, the call runs on it, after the work that the current stream has queued so
-  /// far. `aborted`, if given, is set when kernels on that stream may have been aborted.
+  /// far. `failure` is given if the job's failure aborts the kernels on that stream.
   Work(const at::Tensor& input, std::optional<c10::Stream> stream,
-       std::shared_ptr<const std::atomic<bool>> aborted, OnBlock on_block);
+       std::shared_ptr<const FirstFailure> failure, OnBlock on_block);
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;
   /// Warns of an error that nobody waited for.
@@ -46,7 +47,7 @@ class Work {
  private:
   OwningProcess owner_;
   std::optional<c10::Stream> stream_;
-  std::shared_ptr<const std::atomic<bool>> aborted_;
+  std::shared_ptr<const FirstFailure> failure_;
   OnBlock on_block_;
   std::optional<c10::Event> done_;
   std::mutex mutex_;

@@ -70,7 +70,7 @@ class StoreServers {
     const std::lock_guard lock(mutex_);
     std::erase_if(clients_,
                   [](const Clients& earlier) { return earlier.store->check(earlier.keys); });
-    Clients clients{job.store, {}, job.detector->failure_flag()};
+    Clients clients{job.store, {}, job.detector->first_failure()};
     for (int rank = 1; rank < world_size; ++rank) clients.keys.push_back(lease_key(rank));
     clients_.push_back(std::move(clients));
   }
@@ -81,7 +81,7 @@ class StoreServers {
     try {
       for (const Clients& clients : clients_) {
         while (!clients.store->check(clients.keys) &&
-               !(*clients.failed ? short_limit : limit).passed()) {
+               !(clients.failure->has_happened ? short_limit : limit).passed()) {
           std::this_thread::sleep_for(std::chrono::milliseconds(10));
         }
       }
@@ -94,7 +94,7 @@ class StoreServers {
   struct Clients {
     c10::intrusive_ptr<c10d::Store> store;
     std::vector<std::string> keys;
-    std::shared_ptr<const std::atomic<bool>> failed;
+    std::shared_ptr<const FirstFailure> failure;
   };
 
   OwningProcess owner_;

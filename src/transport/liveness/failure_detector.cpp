@@ -16,8 +16,8 @@ void FailureDetector::fail(const std::string& cause) {
   if (owner_.is_inherited()) return;
   const std::lock_guard lock(mutex_);
   if (failed()) return;
-  cause_ = cause;
-  failed_->store(true, std::memory_order_release);
+  first_->cause = cause;
+  first_->has_happened.store(true, std::memory_order_release);
   if (registry_) registry_->post_failure(cause);
   if (on_failure_) on_failure_(cause);
 }

@@ -21,6 +21,11 @@ std::string threw_exception(int rank);
 /// The message for a wait that ends because another rank failed with `cause`.
 std::string failed_first(const std::string& cause);
 
+struct FirstFailure {
+  std::atomic<bool> has_happened = false;
+  std::string cause;  // written once, before `has_happened`
+};
+
 /// Records this rank's first failure, and detects failures and exits of the host's other ranks. All
 /// groups of a manager share one. It is thread-safe.
 class FailureDetector {
@@ -42,12 +47,12 @@ class FailureDetector {
   /// Lets `find_deadlock` and `find_cycle` read the ranks' calls. Set it before other threads use
   /// this object.
   void set_call_log(std::shared_ptr<const CallLog> calls) { calls_ = std::move(calls); }
-  bool failed() const { return failed_->load(std::memory_order_acquire); }
-  /// `failed()`, for a reader that must not keep the job's shared memory alive.
-  std::shared_ptr<const std::atomic<bool>> failure_flag() const { return failed_; }
+  bool failed() const { return first_->has_happened.load(std::memory_order_acquire); }
+  /// For a reader that must not keep the job's shared memory alive.
+  std::shared_ptr<const FirstFailure> first_failure() const { return first_; }
   /// Throws `PeerFailure` with the first cause if this rank has failed.
   void check() const {
-    if (failed()) throw PeerFailure("the job has already failed: " + cause_);
+    if (failed()) throw PeerFailure("the job has already failed: " + first_->cause);
   }
 
   /// Describes the first failure on this host, or else the exit of a world rank in `awaited`.
@@ -70,8 +75,7 @@ class FailureDetector {
   std::function<void(const std::string&)> on_failure_;
   std::shared_ptr<const CallLog> calls_;
   std::mutex mutex_;
-  std::shared_ptr<std::atomic<bool>> failed_ = std::make_shared<std::atomic<bool>>(false);
-  std::string cause_;  // written once, before failed_
+  std::shared_ptr<FirstFailure> first_ = std::make_shared<FirstFailure>();
 };
 
 /// Holds the deadline of a single wait, and checks for failures during it.
