@@ -98,7 +98,9 @@ Tensor shift(CallContext& call, const Tensor& x, int offset) {
   const int size = call.size();
   const int steps = steps_forward(offset, size);
   const Tensor own = bytes_of_value(TensorMetadata::of(x));
-  call.signature.contents = concat("on ", x.device().type(), ", by ", steps);
+  call.signature.contents = concat("on ", x.device().type());
+  if (call.signature.operation != "send_recv")
+    call.signature.contents += concat(", by ", steps, " modulo ", size);
   const Tensor table = at::empty({size * own.numel()}, at::kByte);
   call.host().all_gather(call.signature.fingerprint(), own, table,
                          {0, std::vector<int64_t>(size, own.numel())});

@@ -285,9 +285,11 @@ std::string Communicator::explain_mismatch(const CallSignature& signature) {
   }
   // A program that caught this error too would go on to pair the calls of different steps.
   const bool in_step = std::ranges::count(counts, counts.front()) == size;
-  return list_by_rank(calls, ": ") +
-         (in_step ? "Every rank of a group must make the same calls in the same order."
-                  : fail_out_of_step(counts));
+  const char* rule = signature.compared_as.empty()
+                         ? "Every rank of a group must make the same calls in the same order."
+                         : "Each send needs a recv on the other rank. To swap tensors, call "
+                           "send_recv on both.";
+  return list_by_rank(calls, ": ") + (in_step ? rule : fail_out_of_step(counts));
 }
 
 }  // namespace shardwise::detail

@@ -53,7 +53,7 @@ TEST_P(Pair, TwoSendsOrTwoReceivesAreAMismatchAtEverySize) {
     const Tensor x = torch::full({bytes / 4}, rank, doubles().dtype(torch::kFloat));
     EXPECT_THAT(error_of<sw::MismatchError>([&] { sw::send(x, peer, group); }),
                 Mentions(c10::str("send(from rank ", group.ranks()[0]),
-                         c10::str("send(from rank ", group.ranks().back())));
+                         c10::str("send(from rank ", group.ranks().back()), "call send_recv"));
     EXPECT_THAT(error_of<sw::MismatchError>([&] { sw::recv(peer, group); }), Mentions("recv("));
     EXPECT_TRUE(sw::send_recv(x, peer, group).equal(torch::full_like(x, peer)));
   }
