@@ -60,7 +60,8 @@ void check_replicas(ModuleRef model, const ProcessGroupManager& groups, double t
       "check_replicas: " + finding +
       ". Call sync_parameters at the start and sync_gradients before each step. A weight whose "
       "input differs across a model axis needs copy_to or SharedWeights, and batch statistics need "
-      "SyncBatchNorm.");
+      "SyncBatchNorm. Clip with sw::clip_grad_norm, since LibTorch's sees only this rank's "
+      "gradients.");
 }
 
 }  // namespace shardwise
