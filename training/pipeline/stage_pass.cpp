@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "shardwise/errors.h"
 #include "shardwise/layers/dropout.h"
 #include "util/text.h"
 
@@ -30,13 +31,24 @@ uint64_t layer_seed(uint64_t key, int micro_batch, int64_t layer) {
   return high << 32 | engine();
 }
 
+std::string name_layer(const Stage& stage, int64_t index) {
+  const auto& modules = stage.layers[index].modules;
+  return concat("layer ", index, modules.empty() ? "" : " (`" + join(modules, "`, `") + "`)",
+                " of the Pipeline");
+}
+
 variable_list run_layer(const Stage& stage, int64_t index, const variable_list& inputs,
                         const MicroBatch& batch) try {
   return stage.layers[index].forward(inputs, batch);
 } catch (c10::Error& error) {
-  error.add_context(concat(
-      "in layer ", index, " of the Pipeline",
-      stage.counts.size() > 1 ? "; a tensor is empty unless a layer of this stage names it" : ""));
+  const char* hint = "; if a tensor is empty that should not be, add it to the layer's `modules`";
+  error.add_context(concat("in ", name_layer(stage, index), stage.counts.size() > 1 ? hint : ""));
+  throw;
+} catch (const Error&) {
+  throw;
+} catch (const std::exception& error) {
+  // The text of such an exception cannot be extended, and the program may rely on its type.
+  TORCH_WARN(name_layer(stage, index), " threw: ", error.what());
   throw;
 }
 

@@ -76,14 +76,17 @@ uint64_t agree_on_pipeline_step(const Stage& stage, const std::vector<ModelTenso
   for (int other = 1; other < pipeline.size(); ++other) {
     const auto compare = [&](StepField field, const char* what, const char* remedy) {
       if (table[other][field] == table[0][field]) return;
-      const auto shown = [&](int one) {
-        return table[one][field] > 0 ? concat(table[one][field]) : "none, in forward()";
-      };
-      throw MismatchError(
-          concat("Pipeline: stages 0 and ", other, " have different ", what,
-                 field < kDivision ? concat(" (", shown(0), " and ", shown(other), ")") : "", "; ",
-                 remedy));
+      const std::string values = concat(" (", table[0][field], " and ", table[other][field], ")");
+      throw MismatchError(concat("Pipeline: stages 0 and ", other, " have different ", what,
+                                 field < kDivision ? values : "", "; ", remedy));
     };
+    const auto call_of = [&](int one) {
+      return std::string(table[one][kStepCount] > 0 ? "forward_backward" : "forward");
+    };
+    if (call_of(0) != call_of(other)) {
+      throw MismatchError(concat("Pipeline: stage 0 called ", call_of(0), ", but stage ", other,
+                                 " called ", call_of(other), "; make the same call on all ranks"));
+    }
     compare(kMicroBatches, "numbers of micro-batches", "give every stage the same ones");
     compare(kStepCount, "step counts", "give all ranks the count of the whole step");
     compare(kDivision, "models or layers", "build the whole model and all layers on every rank");

@@ -62,10 +62,24 @@ TEST_P(PipelineMistakes, ALayersExceptionReachesEveryStage) {
   precede(2, [&] {
     if (++calls == 2) throw std::domain_error("planted");
   });
+  const Warnings warnings;
   EXPECT_THAT(failure(), Mentions("planted"));
+  if (calls > 0) {
+    EXPECT_THAT(warnings.text, Mentions("layer 2 (`norm1`", "threw: planted"));
+  }
 }
 
-TEST_P(PipelineMistakes, SoDoesOneInBackward) {
+TEST_P(PipelineMistakes, LibTorchsErrorsNameTheLayer) {
+  bool has_run = false;
+  precede(2, [&] {
+    has_run = true;
+    torch::ones(2).view({3});
+  });
+  const std::string text = failure();
+  EXPECT_THAT(text, Mentions("shape '[3]'", has_run ? "layer 2 (`norm1`" : "threw in stage"));
+}
+
+TEST_P(PipelineMistakes, AnExceptionInBackwardReachesEveryStage) {
   model.named_parameters()["norm1.bias"].register_hook(
       [](const Tensor&) { throw std::domain_error("planted"); });
   EXPECT_THAT(failure(), Mentions("planted"));
@@ -112,6 +126,27 @@ TEST_P(StageMistakes, DifferentNumbersOfMicroBatches) {
 TEST_P(StageMistakes, DifferentCounts) {
   if (is_last) ++count.count;
   EXPECT_THAT(failure(), Mentions("different step counts"));
+}
+
+TEST_P(StageMistakes, OneStageEvaluatesWhileTheOthersTrain) {
+  const sw::Pipeline pipeline(model, layers, groups);
+  EXPECT_THAT(error_of<sw::Error>([&] {
+                is_last ? void(pipeline.forward(batches))
+                        : void(pipeline.forward_backward(batches, count));
+              }),
+              Mentions("stage 0 called forward_backward", "called forward;"));
+}
+
+// On NCCL, the failure aborts the kernels of calls that have already returned.
+TEST_P(StageMistakes, AnAbortedCallNamesTheCause) {
+  auto earlier = sw::all_reduce_async(values(1), groups.world());
+  sw::barrier(groups.world());
+  precede(2, [] { throw std::domain_error("planted"); });
+  const Warnings quiet;
+  EXPECT_THAT(failure(), Mentions("planted"));
+  if (groups.world().backend() == "nccl") {
+    EXPECT_THAT(error_of<sw::PeerError>([&] { earlier.wait(); }), Mentions("not valid", "planted"));
+  }
 }
 
 TEST_P(StageMistakes, DifferentSamples) {
