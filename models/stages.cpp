@@ -14,7 +14,7 @@ namespace shardwise::models {
 namespace {
 
 using at::Tensor;
-using Tensors = std::vector<Tensor>;
+using torch::autograd::variable_list;
 
 /// The weights that each token is multiplied by. Attention's own work depends on the length.
 std::vector<double> block_costs(const Config& config) {
@@ -32,7 +32,7 @@ MicroBatch own_rows_of(const Tensor& ids, const Tensor& targets, const Group& da
 
 struct RefusesBackward : torch::autograd::Function<RefusesBackward> {
   static Tensor forward(torch::autograd::AutogradContext*, const Tensor& x) { return x.detach(); }
-  static Tensors backward(torch::autograd::AutogradContext*, const Tensors&) {
+  static variable_list backward(torch::autograd::AutogradContext*, const variable_list&) {
     throw Error(
         "CausalLM: on several pipeline stages, loss() and forward() give no gradients; call "
         "forward_backward(micro_batches) instead");
@@ -57,7 +57,8 @@ Pipeline CausalLMImpl::as_pipeline() {
   std::vector<PipelineLayer> layers;
   for (const double cost : block_costs(config)) {
     const int64_t depth = std::ssize(layers);
-    const auto forward = [this, depth](const Tensors& in, const MicroBatch& batch) -> Tensors {
+    const auto forward = [this, depth](const variable_list& in,
+                                       const MicroBatch& batch) -> variable_list {
       const Tensor& ids = batch.tensors[0];
       Pass pass{{}, {}, {sequence_split(ids)}};
       if (depth > 0) {
@@ -103,7 +104,7 @@ Tensor CausalLMImpl::evaluate_on_stages(const std::vector<MicroBatch>& batches) 
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const Tensor rng_state = generator.get_state();
   Tensor sum;
-  for (const Tensors& outputs : as_pipeline().forward(batches))
+  for (const variable_list& outputs : as_pipeline().forward(batches))
     sum = sum.defined() ? sum + outputs[0] : outputs[0];
   generator.set_state(rng_state);
   sum = detail::from_last_stage(sum, pipeline);
@@ -115,8 +116,8 @@ Tensor CausalLMImpl::loss_sum_on_stages(const Tensor& ids, const Tensor& targets
   constexpr int64_t kMinTokens = 128;
   const int64_t most = std::min(ids.size(0), ids.numel() / kMinTokens) / data.size();
   const int64_t count = std::clamp<int64_t>(most, 1, int64_t{4} * pipeline.size());
-  const Tensors id_parts = ids.tensor_split(count);
-  const Tensors target_parts = targets.tensor_split(count);
+  const variable_list id_parts = ids.tensor_split(count);
+  const variable_list target_parts = targets.tensor_split(count);
   std::vector<MicroBatch> shares(count);
   for (int64_t i = 0; i < count; ++i) shares[i] = own_rows_of(id_parts[i], target_parts[i], data);
   return evaluate_on_stages(shares);

@@ -31,6 +31,7 @@ struct TransferHeader {
 
 std::vector<TransferHeader> headers_of(const std::vector<Tensor>& tensors) {
   std::vector<TransferHeader> headers;
+  headers.reserve(tensors.size());
   for (const Tensor& x : tensors) {
     headers.push_back({std::ssize(tensors), x.defined(), x.defined() && x.requires_grad(),
                        x.defined() ? TensorMetadata::of(x) : TensorMetadata{}});

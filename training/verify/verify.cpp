@@ -168,6 +168,7 @@ class Verification {
   double twin_loss_again() const {
     const auto twins = parameters(twin_.model);
     std::vector<Tensor> gradients;
+    gradients.reserve(twins.size());
     for (const Tensor& one : twins) gradients.push_back(std::exchange(one.mutable_grad(), {}));
     const auto loss = with_initial_rng(twin_.loss).item<double>();
     for (size_t i = 0; i < twins.size(); ++i) twins[i].mutable_grad() = gradients[i];
