@@ -42,6 +42,16 @@ def one_by_one(setup: Setup, peers: dict[str, str], rounds: int) -> list[Compari
     ]
 
 
+def fastest_peer(trials: list[Comparison]) -> str:
+    """The label of the row whose peer comes closest, since the machine's speed varies."""
+
+    def ratio(trial: Comparison) -> float:
+        ours, peer = trial.timings.values()
+        return peer.median / ours.median
+
+    return min(trials, key=ratio).label
+
+
 def pipeline(setup: Setup, rounds: int) -> Iterator[Table]:
     setup = replace(setup, ranks=2)
     others = [on_stages(setup, "1f1b", "1f1b"), setup.ours_alone(), setup.ours(name="tensor: 2")]
@@ -60,7 +70,7 @@ def pipeline_peers(setup: Setup, rounds: int) -> Iterator[Table]:
     names = {schedule: f"{PIPELINE_PEER}, {schedule}" for schedule in PEER_SCHEDULES}
     trials = one_by_one(setup, names, min(rounds, 3))
     yield "a GPT-2 step on 2 stages, against each of PyTorch's schedules", trials
-    best = min(trials, key=lambda trial: list(trial.timings.values())[1].median).label
+    best = fastest_peer(trials)
     peers = setup.python(names[best])
     if best != "1F1B":  # which keeps the fewest activations
         peers += setup.python(names["1F1B"], both_allocators=False)
@@ -75,11 +85,16 @@ def pipeline_tuned(setup: Setup, rounds: int) -> Iterator[Table]:
         print("The suite `pipeline-tuned` is left out: its peers are tuned for the CPU.\n")
         return
     setup = replace(setup, ranks=2)
-    ways = [("1F1B", products) for products in PRODUCTS]
+
+    def time(labels: list[str]) -> list[Comparison]:
+        names = {label: f"Tuned {PIPELINE_PEER}, {label}" for label in labels}
+        return one_by_one(setup, names, min(rounds, 3))
+
+    trials = time([f"1F1B, {products}" for products in PRODUCTS])
+    products = fastest_peer(trials).removeprefix("1F1B, ")
     others = ("Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
-    ways += [(schedule, "oneDNN operator") for schedule in others]
-    names = {", ".join(way): ", ".join([f"Tuned {PIPELINE_PEER}", *way]) for way in ways}
-    yield "a GPT-2 step on 2 stages, against tuned PyTorch", one_by_one(setup, names, rounds)
+    trials += time([f"{schedule}, {products}" for schedule in others])
+    yield "a GPT-2 step on 2 stages, against tuned PyTorch", trials
 
 
 def pipeline_hosts(setup: Setup, rounds: int) -> Iterator[Table]:
