@@ -3,6 +3,7 @@
 
 #include "parallel/collectives/point_to_point.h"
 
+#include <ATen/Functions.h>
 #include <c10/util/accumulate.h>
 
 #include "memory/pooled_tensor.h"
