@@ -40,11 +40,14 @@ struct Sizes {
     const int64_t stages = std::ssize(run.blocks_by_stage);
     passes = under_way(stages - stage);
     if (run.is_pipeline && run.is_zero_bubble) postponed = under_way(stage + 1);
+    const int64_t early_forwards = run.is_pipeline && run.is_zero_bubble ? stages : stages - stage;
+    has_late_forwards = most(run.batch, run.rows) > static_cast<double>(early_forwards);
   }
 
   bool has_tokens, has_head;
-  double passes;         // that wait for backward at once
-  double postponed = 0;  // passes that wait for their weights' gradients
+  bool has_late_forwards;  // which follow the first weight gradients
+  double passes;           // that wait for backward at once
+  double postponed = 0;    // passes that wait for their weights' gradients
   double width, blocks, queries, keys, hidden, vocabulary, tokens;
   double element;                     // bytes
   double residual;                    // a token's share of the values between layers
@@ -128,11 +131,16 @@ MemoryEstimate estimate_stage(const RunShape& run, const Sizes& n) {
   const double tables = run.is_pipeline ? 0 : (run.config.tied ? 1 : 0) + (run.accumulates ? 1 : 0);
   const double at_end = block + (is_frozen ? 0 : tables * n.table * gradient * from_stage(2));
   const double at_update = is_frozen || n.element == 4 ? 0 : 8 * n.table * from_stage(1);
-  return std::ranges::max(
-      {MemoryEstimate{weights, (run.accumulates ? gradients : 0) + head, earlier_state, at_loss},
-       MemoryEstimate{weights, gradients, earlier_state, at_end},
-       MemoryEstimate{weights, gradients, state + at_update, 0}},
-      {}, &MemoryEstimate::total);
+  // Otherwise the gradients exist only once the first micro-batch is gone.
+  const double gone = n.has_late_forwards                ? 0
+                      : n.postponed > 0 && n.passes == 1 ? a_postponed
+                                                         : a_pass;
+  return std::ranges::max({MemoryEstimate{weights, head, earlier_state, at_loss},
+                           MemoryEstimate{weights, (run.accumulates ? gradients : 0) + head,
+                                          earlier_state, at_loss - gone},
+                           MemoryEstimate{weights, gradients, earlier_state, at_end},
+                           MemoryEstimate{weights, gradients, state + at_update, 0}},
+                          {}, &MemoryEstimate::total);
 }
 
 }  // namespace
