@@ -17,8 +17,9 @@ namespace {
 
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kMinMappingBytes = 64 << 20;  // pages that are never touched cost nothing
-/// Gaps between runs may take this much, and three quarters of the peak, before pages go back.
-constexpr size_t kSlackBytes = 128 << 20;
+/// Gaps between runs may take this much, and a sixteenth of the peak, before pages go back. Taking
+/// them again costs a training step about 1% of its time, at most.
+constexpr size_t kSlackBytes = 16 << 20;
 
 size_t rounded_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
@@ -87,7 +88,7 @@ void PagePool::mark_resident(std::byte* address, const Run& run) {
     if (!is_resident[page]) resident_bytes_ += kHugePage;
     is_resident[page] = true;
   }
-  if (resident_bytes_ > before) release_pages(peak_live_bytes_ / 4 * 7 + kSlackBytes);
+  if (resident_bytes_ > before) release_pages(peak_live_bytes_ / 16 * 17 + kSlackBytes);
 }
 
 void PagePool::release_pages(size_t most_resident) {

@@ -12,7 +12,7 @@ namespace shardwise::detail {
 /// Allocation is best fit. Freed runs are kept for reuse, and adjacent ones are merged.
 ///
 /// A small run can pin a large mapping, so the pool also counts the huge pages that it has handed
-/// out. If they far exceed the most that was ever in use, it gives the free ones back.
+/// out. If they exceed the most that was ever in use, it gives the free ones back.
 class PagePool {
  public:
   /// Every run starts at a multiple of this.
