@@ -4,9 +4,11 @@
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/VariableHooksInterface.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "layers/gradient_dtype.h"
+#include "layers/weight_grad_queue.h"
 #include "parallel/collectives/sparse_sum.h"
 #include "parallel/groups/communicator.h"
 #include "parallel/sharding/split.h"
@@ -45,7 +47,14 @@ struct SumHook {
       const CallScope caller(label.text());
       gradient = gradient.is_sparse() ? sparse_sum(gradient, group) : reduce_from(gradient, group);
     }
-    return (divisor > 1 ? gradient / divisor : gradient).to(dtype);
+    gradient = (divisor > 1 ? gradient / divisor : gradient).to(dtype);
+    // LibTorch lets no hook replace an undefined gradient, so the other ranks' sum goes straight to
+    // `grad`. That would be wrong in `autograd::grad`, where LibTorch's error stands.
+    const auto* chosen_inputs = torch::autograd::get_current_graph_task_exec_info();
+    if (arriving.defined() || (chosen_inputs != nullptr && !chosen_inputs->empty()))
+      return gradient;
+    accumulate_gradient(at::Tensor(parameter.lock()), gradient);
+    return {};
   }
 };
 
