@@ -9,12 +9,14 @@
 #include "layers/model/model_tensors.h"
 #include "layers/model/module_walk.h"
 #include "layers/model/weight_layers.h"
+#include "parallel/collectives/point_to_point.h"
 #include "parallel/groups/call_signature.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/parallel/collectives.h"
 #include "util/text.h"
 
-namespace shardwise::detail {
+namespace shardwise {
+namespace detail {
 namespace {
 
 namespace nn = torch::nn;
@@ -51,12 +53,30 @@ void warn_if_positions_mix(const nn::Module& module) {
   }
 }
 
+/// `owner` names the caller in the all-reduces' labels.
+void sum_over_replicas(const nn::Module& module, const Group& group, const std::string& owner) {
+  if (group.size() == 1) return;
+  reject_id_dependent_options(module, group);
+  for_each_module(module,
+                  [](const std::string&, const nn::Module& one) { warn_if_positions_mix(one); });
+  const auto share = [&](const at::Tensor& x, const Placement& placement, const std::string& name) {
+    sum_gradients_over(x, subgroup(group, ranks_with_same_shard(group, placement)), owner, name);
+  };
+  for (const ModelTensor& entry : model_parameters(module)) {
+    share(entry.tensor, entry.placement, entry.name());
+  }
+  // An int8 weight can have no hook, so its scales tell a later `add_lora` of the sum.
+  for (const WeightLayer& layer : weight_layers(module)) {
+    if (layer.scales.defined())
+      share(layer.scales, layer.sharded->placement(), layer.prefix + "weight_scale");
+  }
+}
+
 }  // namespace
 
 void share_weights(const nn::Module& module, const Group& group) {
   if (group.size() == 1) return;
-  const auto parameters = model_parameters(module);
-  for (const ModelTensor& entry : parameters) {
+  for (const ModelTensor& entry : model_parameters(module)) {
     for (const Split& split : entry.placement) {
       if (common_ranks(split.group, group) <= 1) continue;
       throw ConfigError(concat("SharedWeights: `", entry.name(), "` is split over '",
@@ -64,17 +84,7 @@ void share_weights(const nn::Module& module, const Group& group) {
                                "'; wrap only the modules that are whole on that group"));
     }
   }
-  reject_id_dependent_options(module, group);
-  for_each_module(module,
-                  [](const std::string&, const nn::Module& one) { warn_if_positions_mix(one); });
-  for (const ModelTensor& entry : parameters) {
-    sum_gradients_over(entry.tensor, group, "SharedWeights", entry.name());
-  }
-  // An int8 weight can have no hook, so its scales tell a later `add_lora` of the sum.
-  for (const WeightLayer& layer : weight_layers(module)) {
-    if (layer.scales.defined())
-      sum_gradients_over(layer.scales, group, "SharedWeights", layer.prefix + "weight_scale");
-  }
+  sum_over_replicas(module, group, "SharedWeights");
 }
 
 void sync_shared_weights(const nn::Module& module, const Group& group) {
@@ -87,4 +97,10 @@ void sync_shared_weights(const nn::Module& module, const Group& group) {
   }
 }
 
-}  // namespace shardwise::detail
+}  // namespace detail
+
+void share_weights(ModuleRef model, const Group& group) {
+  detail::sum_over_replicas(model.get(), group, "share_weights");
+}
+
+}  // namespace shardwise

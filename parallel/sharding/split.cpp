@@ -4,6 +4,7 @@
 #include <c10/util/accumulate.h>
 
 #include <ranges>
+#include <set>
 
 #include "parallel/collectives/arguments.h"
 
@@ -75,6 +76,31 @@ Placement check_placement(Placement placement, at::IntArrayRef shape, const std:
                            ", which does not fit its placement: ", invalid.what()));
 }
 
+/// All ranks' runs that are not empty, where `local` counts through the concatenated shards.
+std::vector<Run> joined_runs(const Split& split) {
+  std::vector<Run> all;
+  int64_t before = 0;
+  for (int rank = 0; rank < split.group.size(); ++rank) {
+    for (const Run& run : runs_of(split, rank)) {
+      if (run.length > 0) all.push_back({run.whole, before + run.local, run.length});
+    }
+    before += split.partition.size(rank);
+  }
+  return all;
+}
+
+/// Moves each of `runs`, which cover `x` in its own order, from `local` to `whole`.
+at::Tensor reorder(const at::Tensor& x, int64_t dim, const std::vector<Run>& runs) {
+  if (std::ranges::is_sorted(runs, {}, &Run::whole)) return x;
+  std::vector<int64_t> lengths(runs.size());
+  std::ranges::transform(runs, lengths.begin(), &Run::length);
+  const auto parts = x.split_with_sizes(lengths, dim);
+  std::map<int64_t, at::Tensor> by_place;
+  for (size_t i = 0; i < runs.size(); ++i) by_place[runs[i].whole] = parts[i];
+  const auto ordered = std::views::values(by_place);
+  return at::cat(std::vector(ordered.begin(), ordered.end()), dim);
+}
+
 }  // namespace
 
 size_t segment_count(const Split& split) {
@@ -122,19 +148,13 @@ void copy_runs(const at::Tensor& slice, int64_t dim, int64_t start, const std::v
 }
 
 at::Tensor unfuse(const at::Tensor& joined, int64_t dim, const Split& split) {
-  const size_t segments = segment_count(split);
-  const auto ranks = static_cast<size_t>(split.group.size());
-  if (segments <= 1 || ranks == 1) return joined;
-  std::vector<int64_t> lengths;
-  for (int rank = 0; rank < split.group.size(); ++rank) {
-    for (const Run& run : runs_of(split, rank)) lengths.push_back(run.length);
-  }
-  const auto by_rank = joined.split_with_sizes(lengths, dim);
-  std::vector<at::Tensor> by_segment(by_rank.size());
-  for (size_t i = 0; i < by_rank.size(); ++i) {
-    by_segment[i % segments * ranks + i / segments] = by_rank[i];
-  }
-  return at::cat(by_segment, dim);
+  return reorder(joined, dim, joined_runs(split));
+}
+
+at::Tensor fuse(const at::Tensor& whole, int64_t dim, const Split& split) {
+  std::vector<Run> runs = inverted(joined_runs(split));
+  std::ranges::sort(runs, {}, &Run::local);
+  return reorder(whole, dim, runs);
 }
 
 Placement checked_placement(const Placement& placement, at::IntArrayRef local,
@@ -166,9 +186,32 @@ bool same_split(const Split& one, const Split& other) {
 }
 
 int common_ranks(const Group& one, const Group& other) {
+  if (one.size() == 1 || other.size() == 1) return 1;  // `Group{}` does not know its world rank
   return static_cast<int>(std::count_if(one.ranks().begin(), one.ranks().end(), [&](int rank) {
     return std::binary_search(other.ranks().begin(), other.ranks().end(), rank);
   }));
+}
+
+// The ranks of a group lie on a grid. So if two ranks have the same place along some of its axes,
+// each is as far from the first rank of its own group along those axes.
+std::vector<int> ranks_with_same_shard(const Group& group, const Placement& placement) {
+  const int own = group.ranks()[group.rank()];
+  std::vector<int> kept = group.ranks();
+  for (const Split& split : placement) {
+    if (common_ranks(split.group, group) == 1) continue;
+    std::vector<int> differing;  // from this rank along the split's axes alone
+    std::ranges::set_intersection(kept, split.group.ranks(), std::back_inserter(differing));
+    std::set<int> left(kept.begin(), kept.end());
+    for (kept.clear(); !left.empty();) {
+      const int shift = *left.begin() - differing.front();
+      for (const int rank : differing) left.erase(rank + shift);
+      kept.push_back(own + shift);
+    }
+  }
+  for (int& rank : kept) {
+    rank = static_cast<int>(std::ranges::lower_bound(group.ranks(), rank) - group.ranks().begin());
+  }
+  return kept;
 }
 
 std::string describe(const Placement& placement) {

@@ -26,6 +26,8 @@ void copy_runs(const at::Tensor& slice, int64_t dim, int64_t start, const std::v
 /// `joined` is the ranks' shards, concatenated along `dim`. Reorders it segment by segment, which
 /// gives the unsharded tensor. It is differentiable.
 at::Tensor unfuse(const at::Tensor& joined, int64_t dim, const Split& split);
+/// The reverse: reorders the unsharded tensor rank by rank.
+at::Tensor fuse(const at::Tensor& whole, int64_t dim, const Split& split);
 
 /// Checks `placement` against a local shape, and returns it with dims counted from the front.
 /// `name` is for the `ConfigError`.
@@ -42,6 +44,9 @@ bool same_split(const Split& one, const Split& other);
 
 /// How many ranks are in both groups. More than one means that they share an axis.
 int common_ranks(const Group& one, const Group& other);
+
+/// The ranks of `group` that hold the same shard as this one, by their ranks in it.
+std::vector<int> ranks_with_same_shard(const Group& group, const Placement& placement);
 
 /// "replicated", or "dim 0 over tensor [3, 2]".
 std::string describe(const Placement& placement);

@@ -5,9 +5,18 @@
 
 #include <memory>
 
+#include "shardwise/layers/module_ref.h"
 #include "shardwise/parallel/group.h"
 
 namespace shardwise {
+
+/// For a whole model whose input differs across `group`, as in context parallelism. From now on,
+/// backward sums each parameter's gradient over the ranks of `group` that hold the same shard of
+/// it. So a parameter that is split over `group`, or already summed over it, stays as it is.
+///
+/// Call it after `parallelize`. Every rank must use every parameter, on an empty tensor if need be,
+/// and none may be used on input that all those ranks share. A clone needs its own call.
+void share_weights(ModuleRef model, const Group& group);
 
 namespace detail {
 void share_weights(const torch::nn::Module& module, const Group& group);

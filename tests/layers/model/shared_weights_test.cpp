@@ -31,6 +31,40 @@ TEST_P(Shared, GradientsAreSummedAsTheyArrive) {
   EXPECT_THAT(scale->named_parameters().keys(), testing::ElementsAre("weight"));
 }
 
+struct DropsItsGradient : torch::autograd::Function<DropsItsGradient> {
+  static Tensor forward(torch::autograd::AutogradContext*, const Tensor& x) { return x.clone(); }
+  static std::vector<Tensor> backward(torch::autograd::AutogradContext*,
+                                      const std::vector<Tensor>&) {
+    return {Tensor()};
+  }
+};
+
+TEST_P(Shared, ARankWhoseGradientIsUndefinedGetsTheOthersSum) {
+  sw::SharedWeights<Scale> scale(Scale(), group);
+  for (int passes = 1; passes <= 2; ++passes) {
+    (rank == 0 ? scale->weight * 3 : DropsItsGradient::apply(scale->weight)).sum().backward();
+    EXPECT_SAME(scale->weight.grad(), values({3, 3}) * passes);
+  }
+}
+
+TEST(ShareWeights, EachParameterIsSummedOverTheRanksThatHoldItsShard) {
+  const auto& groups = shared_groups();
+  sw::ColumnParallelLinear column(1, 4, groups.tensor());
+  nn::ModuleList model(column, Scale());
+  model->to(groups.device(), torch::kDouble);
+  sw::share_weights(model, groups.world());
+  sw::share_weights(model, groups.tensor());  // which adds nothing
+  for (const Tensor& parameter : model->parameters()) parameter.sum().backward();
+  const auto expect_sums = [&](int copies) {
+    EXPECT_SAME(column->weight.grad(), torch::full_like(column->weight, copies));
+    EXPECT_SAME(model->parameters().back().grad(),
+                values({1, 1}) * copies * groups.tensor().size());
+  };
+  expect_sums(groups.data().size());
+  sw::sync_gradients(model, groups);
+  expect_sums(1);
+}
+
 TEST_P(Shared, AveragingOverDataLeavesTheOneProcessGradient) {
   for (const bool uses_ddp : {false, true}) {
     sw::SharedWeights<Scale> scale(Scale(), group);
