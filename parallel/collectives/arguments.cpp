@@ -55,6 +55,12 @@ void check_indices(const at::Tensor& indices, int64_t count, const char* what) {
   require(is_valid(worst), "the ", what, " ", worst, " is out of range; give 0 to ", count - 1);
 }
 
+std::string_view gradient_note(const at::Tensor& x) {
+  return x.defined() && x.requires_grad() && c10::GradMode::is_enabled()
+             ? ""
+             : "a tensor that needs no gradient";
+}
+
 at::MemoryFormat format_of(const at::Tensor& x) {
   if (x.dim() != 4 && x.dim() != 5) return at::MemoryFormat::Contiguous;
   if (x.numel() > 0) return x.suggest_memory_format();

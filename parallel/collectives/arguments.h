@@ -21,6 +21,10 @@ void check_partition_to_join(const Partition& given, int64_t length, int rank, i
 /// not wait, and a failure is a device-side assertion, as in the stock layers.
 void check_indices(const at::Tensor& indices, int64_t count, const char* what);
 
+/// For the scope of a call whose `x` may come from different code on each rank. If only some ranks
+/// recorded it for backward, they would wait there for the others.
+std::string_view gradient_note(const at::Tensor& x);
+
 /// The memory format for results computed from `x`. It detects channels-last in empty tensors too.
 at::MemoryFormat format_of(const at::Tensor& x);
 

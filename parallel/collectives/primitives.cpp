@@ -158,14 +158,6 @@ Tensor run_primitive(Kind kind, const Tensor& x, const Group& group,
       c10::make_intrusive<PrimitiveOp>(kind, group, dim.value_or(offset), std::move(partition)), x);
 }
 
-/// For the scope of a call whose `x` may come from different code on each rank. If only some ranks
-/// recorded it for backward, they would wait there for the others.
-std::string_view gradient_note(const Tensor& x) {
-  return x.defined() && x.requires_grad() && c10::GradMode::is_enabled()
-             ? ""
-             : "a tensor that needs no gradient";
-}
-
 }  // namespace
 
 Tensor all_to_all_with_grad(const Tensor& x, AllToAllPlan plan, const Group& group) {
