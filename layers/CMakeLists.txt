@@ -2,6 +2,7 @@ target_sources(shardwise_core PRIVATE skip_init.cpp)
 
 target_sources(shardwise PRIVATE
   activations.cpp
+  channel_sums.cpp
   data_shard.cpp
   dropout.cpp
   dropout_scope.cpp

@@ -1,6 +1,9 @@
 #include "shardwise/layers/sync_batch_norm.h"
 
 #include <ATen/OpMathType.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "layers/channel_sums.h"
 
 #include "layers/gradient_sum.h"
 #include "layers/labels.h"
@@ -12,24 +15,52 @@
 namespace shardwise {
 namespace {
 
-// ATen keeps a long sum accurate only along one run of dimensions. So a channel's values are summed
-// within each sample first, and then over the samples.
+using detail::per_channel;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
 
-/// `[N, C, ...]` to `[C]`.
-at::Tensor sum_channels(const at::Tensor& x) {
-  std::vector<int64_t> within_sample;
-  for (int64_t dim = 2; dim < x.dim(); ++dim) within_sample.push_back(dim);
-  return (within_sample.empty() ? x : x.sum(within_sample)).sum(0);
-}
+// These two are what plain operators would compute, but they save only the input, and pass over it
+// fewer times.
 
-/// `[C]` to `[N, C, 1, ...]`, for use with `x`. Its backward sums in those two steps too.
-at::Tensor per_channel(const at::Tensor& values, const at::Tensor& x) {
-  std::vector<int64_t> shape(x.dim(), 1);
-  shape[1] = x.size(1);
-  const at::Tensor row = values.view(shape);
-  shape[0] = x.size(0);
-  return row.expand(shape);
-}
+/// `[2, C]`: the `channel_moments` of this rank's part.
+struct LocalMoments : torch::autograd::Function<LocalMoments> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x) {
+    const auto [mean, squares] = detail::channel_moments(x);
+    at::Tensor moments = at::stack({mean, squares});
+    context->save_for_backward({x, moments});
+    return moments;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = context->get_saved_variables();
+    const at::Tensor& x = saved[0];
+    const int64_t count = std::max<int64_t>(x.numel() / x.size(1), 1);
+    const at::Tensor slope = 2 * gradients[0][1];
+    const at::Tensor offset = gradients[0][0] / count - slope * saved[1][0];
+    if (c10::GradMode::is_enabled()) return {x * per_channel(slope, x) + per_channel(offset, x)};
+    at::Tensor gradient = at::empty_like(x);
+    return {at::addcmul_out(gradient, per_channel(offset, x), x, per_channel(slope, x))};
+  }
+};
+
+/// `(x - mean) * scale + shift`, with a value of those three for each channel.
+struct NormalizeChannels : torch::autograd::Function<NormalizeChannels> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& mean,
+                            const at::Tensor& scale, const at::Tensor& shift) {
+    context->save_for_backward({x, mean, scale});
+    // Subtracting first keeps the digits of values that lie far from zero.
+    at::Tensor y = x - per_channel(mean, x);
+    return at::addcmul_out(y, per_channel(shift, x), y, per_channel(scale, x));
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = context->get_saved_variables();
+    const at::Tensor &x = saved[0], &scale = saved[2];
+    const auto [sum, centered_sum] = detail::weighted_channel_sums(gradients[0], x, saved[1]);
+    return {context->needs_input_grad(0) ? gradients[0] * per_channel(scale, x) : at::Tensor(),
+            -sum * scale, centered_sum, sum};
+  }
+};
 
 }  // namespace
 
@@ -108,11 +139,9 @@ at::Tensor SyncBatchNormImpl::normalize_across_ranks(const at::Tensor& input) {
   }
 
   const at::Tensor x = input.to(at::toOpMathType(input.scalar_type()));
-  const at::Tensor local_mean = sum_channels(x) / std::max<int64_t>(count, 1);
-  const at::Tensor local_squares = sum_channels((x - per_channel(local_mean, x)).square());
 
   const auto moments =  // two of [ranks, channels]
-      all_gather_with_grad(at::stack({local_mean, local_squares}).unsqueeze(0), 0, group_,
+      all_gather_with_grad(LocalMoments::apply(x).unsqueeze(0), 0, group_,
                            Partition::even(group_.size(), group_.size()))
           .unbind(1);
   const at::Tensor shares = (counts / total).to(x.options(), /*non_blocking=*/true);
@@ -128,9 +157,9 @@ at::Tensor SyncBatchNormImpl::normalize_across_ranks(const at::Tensor& input) {
   }
   at::Tensor scale = (variance + options.eps()).rsqrt();
   if (options.affine()) scale = scale * weight;
-  at::Tensor y = (x - per_channel(mean, x)) * per_channel(scale, x);
-  if (options.affine()) y = y + per_channel(bias.to(x.scalar_type()), x);
-  return y.to(input.scalar_type());
+  const at::Tensor shift = options.affine() ? bias : at::zeros_like(mean);
+  return NormalizeChannels::apply(x, mean, scale.to(x.dtype()), shift.to(x.dtype()))
+      .to(input.scalar_type());
 }
 
 }  // namespace shardwise
