@@ -23,7 +23,7 @@ for part in googletest googlemock; do compile+=(-isystem "$gtest/$part/include" 
 "${compile[@]}" -O3 -ffp-contract=off -Wall -Wextra -Werror -c src/kernels/vector_kernels.cpp \
   -o build/arm/kernels.o
 "${compile[@]}" -static -pthread tests/kernels/{gelu,matmul,rows}_test.cpp \
-  src/kernels/{attention,scratch}.cpp \
+  src/kernels/{attention,flash_attention,scratch}.cpp \
   "$gtest"/googletest/src/{gtest-all,gtest_main}.cc "$gtest/googlemock/src/gmock-all.cc" \
   build/arm/kernels.o -o build/arm/matmul_test
 # The oldest 64-bit core, so that an instruction beyond the baseline would fail.

@@ -7,6 +7,7 @@ target_sources(shardwise_core PRIVATE
   config/yaml_entry.cpp
   config/yaml_limits.cpp
   kernels/attention.cpp
+  kernels/flash_attention.cpp
   kernels/kernel_choice.cpp
   kernels/processor.cpp
   kernels/reduce.cpp

@@ -49,7 +49,8 @@ void attend(const VectorKernels& kernels, const AttentionProblem& problem) {
     const int64_t begin = first_key_of(row / problem.heads) - first_key;
     const int64_t end = problem.position + row / problem.heads + 1 - first_key;
     std::fill(line, line + begin, 0);
-    sums[row] = kernels.exponentiate(line + begin, end - begin);
+    float greatest = line[begin];
+    sums[row] = kernels.exponentiate(line + begin, end - begin, greatest);
     std::fill(line + end, line + keys, 0);
   }
 

@@ -82,14 +82,15 @@ inline void activate(RowActivation kind, const float* x, const float* factors, f
   });
 }
 
-inline float exponentiate(float* scores, int64_t total) {
+inline float exponentiate(float* scores, int64_t total, float& greatest_so_far) {
   const Floats d;
-  Vector greatest = hn::Set(d, scores[0]);
+  Vector greatest = hn::Set(d, greatest_so_far);
   for_each_vector(total, [&](int64_t i, auto count) HWY_ATTR {
     greatest = hn::IfThenElse(hn::FirstN(d, count), hn::Max(greatest, load(d, scores + i, count)),
                               greatest);
   });
   greatest = hn::MaxOfLanes(d, greatest);
+  greatest_so_far = hn::GetLane(greatest);
   Vector sums = hn::Zero(d);
   for_each_vector(total, [&](int64_t i, auto count) HWY_ATTR {
     const Vector values = hn::IfThenElseZero(
@@ -98,6 +99,18 @@ inline float exponentiate(float* scores, int64_t total) {
     store(values, scores + i, count);
   });
   return hn::ReduceSum(d, sums);
+}
+
+inline void softmax_backward(float* scores, float* gradients, const float* logsumexps,
+                             const float* means, int64_t total) {
+  const Floats d;
+  for_each_vector(total, [&](int64_t i, auto count) HWY_ATTR {
+    const Vector weights =
+        decaying_exp(hn::Sub(load(d, scores + i, count), load(d, logsumexps + i, count)));
+    store(weights, scores + i, count);
+    store(hn::Mul(weights, hn::Sub(load(d, gradients + i, count), load(d, means + i, count))),
+          gradients + i, count);
+  });
 }
 
 inline void add_weighted_rows(const float* weights, const float* rows, int64_t row_count,

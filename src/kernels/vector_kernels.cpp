@@ -26,7 +26,7 @@ namespace shardwise::detail::HWY_NAMESPACE {
 
 inline VectorKernels kernels_named(const char* name) {
   return {name,      kMultipliesPairs, matmul_packed, matmul_few_rows,  gelu_tanh,
-          normalize, activate,         exponentiate,  add_weighted_rows};
+          normalize, activate,         exponentiate,  softmax_backward, add_weighted_rows};
 }
 
 }  // namespace shardwise::detail::HWY_NAMESPACE

@@ -37,8 +37,13 @@ struct VectorKernels {
   /// Each value is then multiplied by its factor, unless `factors` is null.
   void (*activate)(RowActivation, const float* x, const float* factors, float* out,
                    int64_t count) = nullptr;
-  /// Replaces 1 or more scores by `exp(score - the greatest)`, and returns the sum of those.
-  float (*exponentiate)(float* scores, int64_t count) = nullptr;
+  /// Raises `greatest` to the greatest of the scores, replaces each by `exp(score - greatest)`, and
+  /// returns the sum of those.
+  float (*exponentiate)(float* scores, int64_t count, float& greatest) = nullptr;
+  /// Replaces each score by its weight, `exp(score - logsumexp)`, and each weight's gradient by its
+  /// score's, `weight * (gradient - mean)`.
+  void (*softmax_backward)(float* scores, float* gradients, const float* logsumexps,
+                           const float* means, int64_t count) = nullptr;
   /// Adds `count` adjacent rows to `sums`, each times its weight.
   void (*add_weighted_rows)(const float* weights, const float* rows, int64_t count, int64_t width,
                             float* sums) = nullptr;

@@ -8,6 +8,7 @@
 #include <random>
 
 #include "kernels/attention.h"
+#include "kernels/flash_attention.h"
 
 namespace {
 
@@ -102,6 +103,72 @@ TEST(AttentionKernel, AnyShapeAndWindowMatchesFloat64) {
         for (int64_t j = 0; j < width; ++j) {
           ASSERT_NEAR(out[i * width + j], expected[j], 1e-5) << set.name << " in round " << round;
         }
+      }
+    }
+  }
+}
+
+/// The output, and then the gradients of q, k and v, whose rows are `kRow` apart.
+constexpr int64_t kRow = 24;
+std::array<std::vector<double>, 4> exact_flash(const FlashProblem& x, FloatRows upstream) {
+  std::array<std::vector<double>, 4> all;
+  all.fill(std::vector<double>((x.position + x.queries + x.keys) * kRow));
+  auto& [out, dq, dk, dv] = all;
+  const auto dot = [](const auto* a, const auto* b, int64_t count) {
+    return std::inner_product(a, a + count, b, 0.0);
+  };
+  const auto add = [](double* to, double factor, const float* row, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) to[i] += factor * row[i];
+  };
+  for (int64_t row = 0; row < x.queries; ++row) {
+    const int64_t end = x.causal ? x.position + row + 1 : x.keys;
+    const int64_t first = x.causal ? std::max<int64_t>(0, end - x.window) : 0;
+    std::vector<double> weights(end);
+    for (int64_t key = first; key < end; ++key)
+      weights[key] = std::exp(x.scale * dot(x.q[row], x.k[key], x.width));
+    const double sum = std::reduce(weights.begin(), weights.end());
+    for (int64_t key = first; key < end; ++key)
+      add(&out[row * kRow], weights[key] /= sum, x.v[key], x.value_width);
+    const double mean = dot(&out[row * kRow], upstream[row], x.value_width);
+    for (int64_t key = first; key < end; ++key) {
+      const double slope =
+          x.scale * weights[key] * (dot(x.v[key], upstream[row], x.value_width) - mean);
+      add(&dq[row * kRow], slope, x.k[key], x.width);
+      add(&dk[key * kRow], slope, x.q[row], x.width);
+      add(&dv[key * kRow], weights[key], upstream[row], x.value_width);
+    }
+  }
+  return all;
+}
+
+TEST(FlashAttentionKernel, AnyShapeAndWindowMatchesFloat64) {
+  for (const VectorKernels& set : vector_kernels()) {
+    std::mt19937_64 random(6);
+    const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
+    for (int round = 0; round < 12; ++round) {
+      const bool causal = round % 4 > 0;
+      const int64_t queries = up_to(round < 4 ? 300 : 40), position = up_to(500) - 1;
+      const int64_t window = round % 2 == 0 ? 1000 : up_to(300);
+      const int64_t first_key = causal ? std::max<int64_t>(0, position + 1 - window) : 0;
+      const int64_t keys = position + queries - first_key,
+                    values = (position + queries + keys) * kRow;
+      std::array<std::vector<float>, 4> given, found;
+      for (int i = 0; i < 4; ++i) given[i] = normal_values(values, i);
+      found.fill(std::vector<float>(values));
+      std::vector<float> logsumexp(queries);
+      const auto rows = [](std::vector<float>& all) { return FloatRows{all.data(), kRow}; };
+      const FlashProblem problem{queries,        position,        first_key,      keys,
+                                 causal,         window,          up_to(kRow),    up_to(kRow),
+                                 0.3F,           rows(given[1]),  rows(found[0]), rows(given[2]),
+                                 rows(given[3]), logsumexp.data()};
+      flash_forward(set, problem);
+      flash_backward(set, problem,
+                     {rows(given[0]), rows(found[1]), rows(found[2]), rows(found[3])});
+      const auto expected = exact_flash(problem, rows(given[0]));
+      for (int i = 0; i < 4; ++i) {
+        for (int64_t j = 0; j < values; ++j)
+          ASSERT_NEAR(found[i][j], expected[i][j], 2e-5)
+              << set.name << ", round " << round << ", " << i;
       }
     }
   }
