@@ -3,6 +3,9 @@ target_sources(shardwise_core PRIVATE skip_init.cpp)
 target_sources(shardwise PRIVATE
   activations.cpp
   channel_sums.cpp
+  context/context_attention.cpp
+  context/context_split.cpp
+  context/local_attention.cpp
   data_shard.cpp
   dropout.cpp
   dropout_scope.cpp

@@ -8,6 +8,7 @@
 #include "shardwise/cpu_kernels.h"
 #include "shardwise/errors.h"
 #include "shardwise/layers/activations.h"
+#include "shardwise/layers/context_parallel.h"
 #include "shardwise/layers/dropout.h"
 #include "shardwise/layers/embedding.h"
 #include "shardwise/layers/fully_shard.h"
