@@ -41,6 +41,11 @@ target_sources(shardwise PRIVATE
   sharded_weight.cpp
   stage_marks.cpp
   sync_batch_norm.cpp
+  tiles/conv.cpp
+  tiles/conv_weight_grad.cpp
+  tiles/halo.cpp
+  tiles/pooling.cpp
+  tiles/stencil.cpp
   weight_grad_queue.cpp)
 
 if(TARGET torch_cuda)

@@ -159,10 +159,10 @@ void register_kernels(torch::Library& library, DispatchKey on_cpu, DispatchKey o
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
     if (!op || !name.name.starts_with("aten::") || op->hasKernelForDispatchKey(on_gpu)) continue;
-    // The one kernel of `copy_` for all devices looks for CUDA code that is not there.
-    if (!op->hasKernelForDispatchKey(on_cpu) && name != c10::OperatorName("aten::copy_", "")) {
-      continue;
-    }
+    // These have one kernel for all devices, which looks for CUDA code that is not there.
+    static const std::set<std::string> choosers = {"aten::copy_", "aten::convolution",
+                                                   "aten::convolution_backward"};
+    if (!op->hasKernelForDispatchKey(on_cpu) && !choosers.contains(c10::toString(name))) continue;
     library.impl(c10::toString(name).c_str(),
                  reads_only_metadata(*op) ? Function::makeFromBoxedFunction<run_cpu_kernel>()
                                           : Function::makeFromBoxedFunction<run_on_host>());
