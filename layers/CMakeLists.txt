@@ -10,6 +10,8 @@ target_sources(shardwise PRIVATE
   dropout.cpp
   dropout_scope.cpp
   embedding.cpp
+  experts/expert_linear.cpp
+  experts/routing.cpp
   gradient_sum.cpp
   inference/attention.cpp
   inference/rows.cpp

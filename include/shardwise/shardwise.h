@@ -12,6 +12,7 @@
 #include "shardwise/layers/conv.h"
 #include "shardwise/layers/dropout.h"
 #include "shardwise/layers/embedding.h"
+#include "shardwise/layers/experts.h"
 #include "shardwise/layers/fully_shard.h"
 #include "shardwise/layers/halo.h"
 #include "shardwise/layers/inference.h"

@@ -24,11 +24,18 @@ bool overlap(const Tensor& a, const Tensor& b) {
          starts_before_end(b, a);
 }
 
+/// What rows are multiplied by. The last two may be undefined.
+struct Factors {
+  const Tensor& weight;
+  const Tensor& scales;
+  const Tensor& bias;
+};
+
 /// Does nothing, and returns false, if a library has the faster code for this product.
-bool multiply_with_kernels(const Tensor& out, const Tensor& x, const LinearBase& layer,
-                           const Tensor& bias) {
-  const Tensor& weight = layer.weight;
-  const Tensor& scales = layer.weight_scale;
+bool multiply_with_kernels(const Tensor& out, const Tensor& x, const Factors& factors) {
+  const Tensor& weight = factors.weight;
+  const Tensor& scales = factors.scales;
+  const Tensor& bias = factors.bias;
   const bool has_codes = scales.defined() && scales.scalar_type() == at::kFloat &&
                          scales.numel() == weight.size(0) && weight.scalar_type() == at::kChar;
   if (!(has_codes || (detail::has_kernel_dtype(weight) && !scales.defined())) ||
@@ -54,15 +61,14 @@ bool multiply_with_kernels(const Tensor& out, const Tensor& x, const LinearBase&
   return true;
 }
 
-void multiply_with_libraries(const Tensor& out, const Tensor& x, const LinearBase& layer,
-                             const Tensor& bias) {
-  const Tensor& weight = layer.weight;
+void multiply_with_libraries(const Tensor& out, const Tensor& x, const Factors& factors) {
+  const auto& [weight, scales, bias] = factors;
   if (weight.dtype() == x.dtype()) return detail::forward_matmul_out(out, x, weight, bias);
   // A GPU rounds the rows to a 16-bit weight's dtype, which is far faster than widening the weight.
   const bool rounds = !x.is_cpu() && weight.element_size() == 2 && x.scalar_type() == at::kFloat;
   detail::forward_matmul_out(out, rounds ? x.to(weight.scalar_type()) : x,
                              rounds ? weight : weight.to(x.scalar_type()), {});
-  if (layer.weight_scale.defined()) out.mul_(layer.weight_scale);
+  if (scales.defined()) out.mul_(scales);
   if (bias.defined()) out.add_(bias);
 }
 
@@ -82,6 +88,18 @@ void add_adapters(const Tensor& out, const Tensor& x, const LinearBase& layer) {
 // The copies of a model decode different numbers of tokens, so a step cannot gather for itself.
 constexpr const char* kGatherFirst =
     "the weight is split over `data`; keep an sw::GatheredWeights of the model while you decode";
+
+void multiply_rows(const Tensor& out, const Tensor& x, const detail::InferenceStep& step,
+                   const Factors& factors) {
+  const Tensor& weight = factors.weight;
+  step.require(x.size(1) == weight.size(1) && out.size(1) == weight.size(0) && out.is_contiguous(),
+               "this rank's weight of ", weight.sizes(), " does not turn ", x.sizes(), " into ",
+               out.sizes(), ", or `out` is not contiguous");
+  step.require(!overlap(out, x), "`out` overlaps `x`; give it memory of its own");
+  if (step.kernels() == nullptr || !multiply_with_kernels(out, x, factors)) {
+    multiply_with_libraries(out, x, factors);
+  }
+}
 
 }  // namespace
 
@@ -115,22 +133,27 @@ void embed(const Tensor& out, at::IntArrayRef ids, const EmbeddingImpl& table) {
 
 void linear(const Tensor& out, const Tensor& x, const LinearBase& layer) {
   const detail::InferenceStep step("linear", {&out, &x});
-  const Tensor& weight = layer.weight;
   step.require(!layer.sharded_weight().data_shard(), kGatherFirst);
-  step.require(x.size(1) == weight.size(1) && out.size(1) == weight.size(0) && out.is_contiguous(),
-               "this rank's weight of ", weight.sizes(), " does not turn ", x.sizes(), " into ",
-               out.sizes(), ", or `out` is not contiguous");
-  step.require(!overlap(out, x), "`out` overlaps `x`; give it memory of its own");
   const Group& group = layer.group();
   const bool sums = layer.sharded_weight().split().dim == 1 && group.size() > 1;
   const Tensor bias = sums && group.rank() > 0 ? Tensor() : layer.bias;
-  if (step.kernels() == nullptr || !multiply_with_kernels(out, x, layer, bias)) {
-    multiply_with_libraries(out, x, layer, bias);
-  }
+  multiply_rows(out, x, step, {layer.weight, layer.weight_scale, bias});
   if (layer.lora_a.defined()) add_adapters(out, x, layer);
   if (!sums) return;
   const detail::CallScope caller("inference::linear");
   all_reduce_(out, group);
+}
+
+void linear(const Tensor& out, const Tensor& x, const ExpertLinearImpl& layer, int64_t expert) {
+  const detail::InferenceStep step("linear", {&out, &x});
+  step.require(!layer.sharded_weight().data_shard(), kGatherFirst);
+  step.require(expert >= 0 && expert < layer.local_pieces(), "there is no expert ", expert,
+               " among this rank's ", layer.local_pieces());
+  const int64_t rows = layer.options.out_features();
+  const auto own = [&](const Tensor& all) {
+    return all.defined() ? all.detach().narrow(0, expert * rows, rows) : all;
+  };
+  multiply_rows(out, x, step, {own(layer.weight), own(layer.weight_scale), own(layer.bias)});
 }
 
 }  // namespace shardwise::inference

@@ -7,6 +7,7 @@
 #include "layers/model/weight_layers.h"
 #include "parallel/groups/call_signature.h"
 #include "parallel/sharding/split.h"
+#include "shardwise/layers/experts.h"
 #include "util/dotted_path.h"
 #include "util/text.h"
 
@@ -29,6 +30,9 @@ LinearBase& adaptable_layer(torch::nn::Module& module) {
   auto* layer = dynamic_cast<LinearBase*>(&module);
   if (layer == nullptr) {
     throw ConfigError("it is a " + module.name() + "; only a Linear of Shardwise's takes adapters");
+  }
+  if (dynamic_cast<ExpertLinearImpl*>(layer) != nullptr) {
+    throw ConfigError("it is an ExpertLinear, which takes no adapters");
   }
   if (layer->lora_a.defined()) throw ConfigError("it has adapters already; call merge_lora first");
   if (layer->weight.is_complex()) throw ConfigError("its weight is complex");

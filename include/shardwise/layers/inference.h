@@ -1,7 +1,7 @@
 #pragma once
 
 #include "shardwise/layers/embedding.h"
-#include "shardwise/layers/linear.h"
+#include "shardwise/layers/experts.h"
 
 /// The steps of a decoder, for inference. They record no gradient, and write into matrices that the
 /// caller keeps. A matrix has one row for each token, and may be a block of a wider one's columns.
@@ -19,6 +19,9 @@ void embed(const at::Tensor& out, at::IntArrayRef ids, const EmbeddingImpl& tabl
 /// this rank's shard of `x`. It does not use the layer's `sequence_dim`, `gather_output` or
 /// `input_is_parallel`. `out` is contiguous, and does not overlap `x`.
 void linear(const at::Tensor& out, const at::Tensor& x, const LinearBase& layer);
+/// The same for one of this rank's experts, which are counted from 0.
+void linear(const at::Tensor& out, const at::Tensor& x, const ExpertLinearImpl& layer,
+            int64_t expert);
 
 /// Options for `normalize`.
 struct NormOptions {
