@@ -1,5 +1,6 @@
 # Only the library's public headers are on the include path, as for any other user of it.
 add_library(shardwise_models SHARED
+  activation.cpp
   adapters/adapter.cpp
   adapters/adapter_config.cpp
   adapters/targets.cpp
@@ -7,11 +8,13 @@ add_library(shardwise_models SHARED
   decode.cpp
   decoder.cpp
   decoder_block.cpp
+  families/experts.cpp
   families/family.cpp
   families/gemma3.cpp
   families/gpt2.cpp
   families/llama.cpp
   families/mistral.cpp
+  families/mixtral.cpp
   families/phi3.cpp
   families/qwen.cpp
   families/rope.cpp
@@ -19,6 +22,8 @@ add_library(shardwise_models SHARED
   gated_silu.cpp
   generate.cpp
   kv_cache.cpp
+  mixture.cpp
+  model_groups.cpp
   pretrained.cpp
   rms_norm.cpp
   rotary.cpp

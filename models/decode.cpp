@@ -63,9 +63,13 @@ void add_branch(const SharedWeights<Norm>& norm, const Activations& now) {
 
 void run_mlp(const BlockImpl& block, const Activations& now) {
   normalize_with(*block.mlp_norm, now.normalized, now.residual);
-  inference::linear(now.up, now.normalized, *block.mlp->up);
-  inference::activate(now.activated, now.up, block.mlp->activation);
-  inference::linear(now.branch, now.activated, *block.mlp->down);
+  if (block.mixture) {
+    block.mixture->decode(now.branch, now.normalized);
+  } else {
+    inference::linear(now.up, now.normalized, *block.mlp->up);
+    inference::activate(now.activated, now.up, block.mlp->activation);
+    inference::linear(now.branch, now.activated, *block.mlp->down);
+  }
   add_branch(block.mlp_output_norm, now);
 }
 

@@ -2,18 +2,16 @@
 
 #include <ATen/ATen.h>
 
-#include "gated_silu.h"
+#include "activation.h"
 #include "rms_norm.h"
 #include "rotary.h"
-#include "shardwise/errors.h"
-#include "shardwise/layers/activations.h"
+#include "shardwise/layers/context_parallel.h"
 #include "shardwise/parallel/primitives.h"
 
 namespace shardwise::models {
 namespace {
 
 using at::Tensor;
-using inference::Activation;
 
 Linear dense_linear(int64_t in, int64_t out, bool bias) {
   return Linear(torch::nn::LinearOptions(in, out).bias(bias));
@@ -21,20 +19,6 @@ Linear dense_linear(int64_t in, int64_t out, bool bias) {
 
 SharedWeights<Norm> shared_norm(const Config& config, int64_t width, const Group& group) {
   return SharedWeights<Norm>(Norm(config, width), group);
-}
-
-Activation activation_named(const std::string& name) {
-  if (name == "silu") return Activation::Silu;
-  if (name == "relu") return Activation::Relu;
-  if (name == "gelu") return Activation::Gelu;
-  if (name == "gelu_new" || name == "gelu_pytorch_tanh") return Activation::GeluTanh;
-  throw ConfigError("CausalLM: the activation `" + name + "` is not supported");
-}
-
-Tensor activate(const Tensor& x, Activation activation) {
-  if (activation == Activation::Silu) return at::silu(x);
-  if (activation == Activation::Relu) return at::relu(x);
-  return activation == Activation::Gelu ? at::gelu(x) : gelu_tanh(x);
 }
 
 }  // namespace
@@ -101,7 +85,7 @@ Tensor AttentionImpl::forward(const Tensor& x, const Pass& pass) {
   Tensor keys = detail::rotate(key_norm ? key_norm(parts[1]) : parts[1], rotation);
   Tensor values = parts[2];
   // A rank without heads or samples attends to nothing, but its backward must reach every call.
-  if (queries.numel() == 0) {
+  if (queries.numel() == 0 && !pass.context) {
     return out((queries + keys.sum() + values.sum()).transpose(1, 2).flatten(2));
   }
 
@@ -111,6 +95,11 @@ Tensor AttentionImpl::forward(const Tensor& x, const Pass& pass) {
     const Tensor needed = own.div(heads.queries_per_key, "floor") - heads.first_key;
     keys = keys.index_select(1, needed);
     values = values.index_select(1, needed);
+  }
+  if (pass.context) {
+    const Tensor mixed =
+        context_parallel_attention(queries, keys, values, *pass.context, {true, scale, window});
+    return out(mixed.transpose(1, 2).flatten(2));
   }
   const int64_t length = queries.size(2);
   std::optional<Tensor> mask;
@@ -125,38 +114,43 @@ Tensor AttentionImpl::forward(const Tensor& x, const Pass& pass) {
 
 MlpImpl::MlpImpl(const Config& config)
     : gated(config.gated),
-      activation(activation_named(config.activation)),
+      activation(detail::activation_named(config.activation)),
       up(register_module(
           "up", dense_linear(config.width, (gated ? 2 : 1) * config.hidden, config.mlp_bias))),
       down(register_module("down", dense_linear(config.hidden, config.width, config.mlp_bias))) {}
 
 Tensor MlpImpl::forward(const Tensor& x) {
-  if (!gated) return down(activate(up(x), activation));
-  if (activation == Activation::Silu) return down(detail::gated_silu(up(x)));
-  const auto halves = up(x).tensor_split(2, -1);
-  return down(activate(halves[0], activation) * halves[1]);
+  return down(detail::activate(up(x), activation, gated));
 }
 
 BlockImpl::BlockImpl(const Config& config, int64_t depth, const Group& tensor,
-                     const Group& sequence, double dropout)
+                     const Group& sequence, double dropout, const std::optional<Group>& owners)
     : attention_norm(
           register_module("attention_norm", shared_norm(config, config.width, sequence))),
       attention(register_module("attention", Attention(config, depth, tensor))),
-      mlp_norm(register_module("mlp_norm", shared_norm(config, config.width, sequence))),
-      mlp(register_module("mlp", Mlp(config))),
-      drop(register_module("drop", Dropout(dropout))) {
+      mlp_norm(register_module("mlp_norm", shared_norm(config, config.width, sequence))) {
+  if (config.has_experts(depth)) {
+    mixture = register_module("mixture", Mixture(config, owners.value_or(tensor),
+                                                 sequence.size() > 1 ? Group() : tensor));
+    share_weights(mixture, tensor);
+  } else {
+    mlp = register_module("mlp", Mlp(config));
+  }
+  drop = register_module("drop", Dropout(dropout));
   if (!config.output_norms) return;
   attention_output_norm =
       register_module("attention_output_norm", shared_norm(config, config.width, sequence));
   mlp_output_norm = register_module("mlp_output_norm", shared_norm(config, config.width, sequence));
 }
 
-Tensor BlockImpl::forward(const Tensor& x, const Pass& pass) {
+std::pair<Tensor, Tensor> BlockImpl::forward_with_usage(const Tensor& x, const Pass& pass) {
   const auto finish = [&](const Tensor& branch, SharedWeights<Norm>& norm) {
     return drop(norm ? norm(branch) : branch, pass.placement);
   };
   const Tensor y = x + finish(attention(attention_norm(x), pass), attention_output_norm);
-  return y + finish(mlp(mlp_norm(y)), mlp_output_norm);
+  const auto [branch, usage] =
+      mixture ? mixture(mlp_norm(y), pass.counted) : std::pair(mlp(mlp_norm(y)), Tensor());
+  return {y + finish(branch, mlp_output_norm), usage};
 }
 
 }  // namespace shardwise::models

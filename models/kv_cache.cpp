@@ -11,8 +11,9 @@ namespace shardwise::models {
 namespace detail {
 namespace {
 
-Activations new_activations(const BlockImpl& block, int64_t rows,
-                            const at::TensorOptions& options) {
+Activations new_activations(const std::vector<std::shared_ptr<const BlockImpl>>& blocks,
+                            int64_t rows, const at::TensorOptions& options) {
+  const BlockImpl& block = *blocks.front();
   const auto matrix = [&](int64_t width) { return at::empty({rows, width}, options); };
   const LocalHeads& heads = block.attention->heads;
   const int64_t head_width = block.attention->head_width;
@@ -26,8 +27,12 @@ Activations new_activations(const BlockImpl& block, int64_t rows,
   all.keys = all.own_keys = all.qkv.narrow(1, queries, heads.projected);
   all.values = all.own_values = all.qkv.narrow(1, queries + heads.projected, heads.projected);
   all.attended = matrix(queries);
-  all.up = matrix(block.mlp->up->partition().size(block.mlp->up->group().rank()));
-  all.activated = all.up.narrow(1, 0, block.mlp->down->weight.size(1));
+  const auto dense = std::ranges::find_if(blocks, [](const auto& one) { return !one->mixture; });
+  if (dense != blocks.end()) {
+    const Mlp& mlp = (*dense)->mlp;
+    all.up = matrix(mlp->up->partition().size(mlp->up->group().rank()));
+    all.activated = all.up.narrow(1, 0, mlp->down->weight.size(1));
+  }
   if (!heads.key_features) return all;
   const int64_t features = heads.key_features->total();
   const int64_t own = heads.key_features->offset(block.attention->qkv->group().rank());
@@ -74,7 +79,7 @@ CacheState::CacheState(const CausalLMImpl& model, int64_t batch, int64_t capacit
   }
   if (config.window_rope)
     window_frequencies = frequencies_of(*config.window_rope, false, weight.device());
-  latest = storage = new_activations(block, std::min(kMaxRows, batch * capacity), wide);
+  latest = storage = new_activations(blocks, std::min(kMaxRows, batch * capacity), wide);
 }
 
 }  // namespace detail
@@ -86,7 +91,7 @@ KvCache CausalLMImpl::make_cache(int64_t batch, int64_t capacity) const {
                          "capacity from 1 to the model's context of ", config.context));
   }
   if (!tokens->is_filled() || !head->is_filled() ||
-      !blocks->ptr<BlockImpl>(first_block)->mlp->up->is_filled()) {
+      !blocks->ptr<BlockImpl>(first_block)->attention->qkv->is_filled()) {
     throw Error("make_cache: the model was built under SkipInit and never filled; load it first");
   }
   return KvCache(std::make_unique<detail::CacheState>(*this, batch, capacity));

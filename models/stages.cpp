@@ -18,9 +18,14 @@ using torch::autograd::variable_list;
 
 /// The weights that each token is multiplied by. Attention's own work depends on the length.
 std::vector<double> block_costs(const Config& config) {
-  const int64_t in_a_block = 2 * (config.heads + config.key_value_heads) * config.head_width +
-                             (config.gated ? 3 : 2) * config.hidden;
-  std::vector<double> costs(config.blocks, static_cast<double>(in_a_block));
+  const int64_t attention = 2 * (config.heads + config.key_value_heads) * config.head_width;
+  std::vector<double> costs(config.blocks);
+  for (int64_t depth = 0; depth < config.blocks; ++depth) {
+    const int64_t hidden = config.has_experts(depth)
+                               ? config.experts->per_token * config.experts->hidden
+                               : config.hidden;
+    costs[depth] = static_cast<double>(attention + (config.gated ? 3 : 2) * hidden);
+  }
   if (!costs.empty()) costs.back() += static_cast<double>(config.vocabulary);
   return costs;
 }
@@ -60,18 +65,23 @@ Pipeline CausalLMImpl::as_pipeline() {
     const auto forward = [this, depth](const variable_list& in,
                                        const MicroBatch& batch) -> variable_list {
       const Tensor& ids = batch.tensors[0];
-      Pass pass{{}, {}, {sequence_split(ids)}};
+      const Tensor targets = batch.tensors.size() > 1 ? batch.tensors[1] : Tensor();
+      Pass pass = start_pass(ids, targets);
       if (depth > 0) {
         pass.rotation = {in[1], in[2]};
         pass.window_rotation = {in[3], in[4]};
       }
-      const Tensor x = run_block(depth, depth > 0 ? in[0] : embed(ids, pass), pass);
+      const Hidden out =
+          run_block(depth, depth > 0 ? Hidden{in[0], in[5]} : Hidden{embed(ids, pass)}, pass);
       if (depth + 1 < config.blocks) {
-        return {x, pass.rotation.cos, pass.rotation.sin, pass.window_rotation.cos,
-                pass.window_rotation.sin};
+        return {out.x,
+                pass.rotation.cos,
+                pass.rotation.sin,
+                pass.window_rotation.cos,
+                pass.window_rotation.sin,
+                out.usage};
       }
-      return {batch.tensors.size() > 1 ? loss_sum(norm(x), batch.tensors[1])
-                                       : capped(head(norm(x)))};
+      return {targets.defined() ? loss_sum(out, targets) : logits(out, ids.size(1))};
     };
     layers.push_back({{c10::str("blocks.", depth)}, forward, cost});
   }
@@ -115,7 +125,9 @@ Tensor CausalLMImpl::loss_sum_on_stages(const Tensor& ids, const Tensor& targets
   // Several micro-batches keep the stages busy together, but each reads all the weights again.
   constexpr int64_t kMinTokens = 128;
   const int64_t most = std::min(ids.size(0), ids.numel() / kMinTokens) / data.size();
-  const int64_t count = std::clamp<int64_t>(most, 1, int64_t{4} * pipeline.size());
+  const int64_t count = balancing_weight() > 0  // which is a loss of the whole batch
+                            ? 1
+                            : std::clamp<int64_t>(most, 1, int64_t{4} * pipeline.size());
   const variable_list id_parts = ids.tensor_split(count);
   const variable_list target_parts = targets.tensor_split(count);
   std::vector<MicroBatch> shares(count);

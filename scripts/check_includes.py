@@ -45,6 +45,14 @@ FOLDERS: dict[str, list[str]] = {
         "layers/sync_batch_norm.h",
     ],
     "layers/linear": ["layers/linear.h"],
+    "layers/context": ["layers/context_parallel.h"],
+    "layers/tiles": [
+        "layers/conv.h",
+        "layers/halo.h",
+        "layers/pooling.h",
+        "layers/tile_holder.h",
+    ],
+    "layers/experts": ["layers/experts.h"],
     "layers/inference": ["layers/inference.h"],
     "layers/model": [
         "layers/fully_shard.h",
@@ -74,6 +82,7 @@ FOLDERS: dict[str, list[str]] = {
         "models/decoder_block.h",
         "models/generate.h",
         "models/kv_cache.h",
+        "models/mixture.h",
         "models/pretrained.h",
     ],
     "tools": [],

@@ -19,6 +19,7 @@ std::vector<detail::AdapterTarget> detail::adapter_targets(const Config& config)
   std::vector<AdapterTarget> targets;
   for (int64_t depth = 0; depth < config.blocks; ++depth) {
     for (const auto& [name, in_features, starts] : layers) {
+      if (name.starts_with("mlp") && config.has_experts(depth)) continue;
       for (const TensorName& rule : rules) {
         if (rule.name != "blocks.*." + name + ".*") continue;
         std::string theirs = rule.stored.substr(0, rule.stored.rfind('.'));

@@ -5,9 +5,9 @@
 namespace shardwise::models::detail {
 
 const Family& family_of(const std::string& model_type) {
-  static const std::vector<Family> families = {gpt2_family(),  llama_family(),   qwen2_family(),
-                                               qwen3_family(), mistral_family(), gemma3_family(),
-                                               phi3_family()};
+  static const std::vector<Family> families = {
+      gpt2_family(),   llama_family(), qwen2_family(),   qwen3_family(),    mistral_family(),
+      gemma3_family(), phi3_family(),  mixtral_family(), qwen3_moe_family()};
   std::vector<std::string> known;
   for (const Family& family : families) {
     if (family.model_type == model_type) return family;

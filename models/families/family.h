@@ -26,9 +26,11 @@ Family gemma3_family();
 Family gpt2_family();
 Family llama_family();
 Family mistral_family();
+Family mixtral_family();
 Family phi3_family();
 Family qwen2_family();
 Family qwen3_family();
+Family qwen3_moe_family();
 
 // Parts that several families share.
 
@@ -43,6 +45,10 @@ Rope read_rope_parameters(const ConfigFile& rope, const Config& config,
 /// Gives a window to the blocks that `layer_types` says or, without that key, for which `slides`.
 void read_windows(const ConfigFile& file, Config& config, std::optional<int64_t> window,
                   const std::function<bool(int64_t depth)>& slides);
+/// For a family whose blocks all have the same window, or none.
+void read_uniform_window(const ConfigFile& file, Config& config, std::optional<int64_t> window);
+/// Their numbers, and the weight of the load-balancing loss.
+Experts read_experts(const ConfigFile& file, int64_t hidden, int64_t default_count);
 /// For a family in which every token attends to all those before it.
 void refuse_windows(const ConfigFile& file, const Config& config);
 std::optional<int64_t> optional_size(const ConfigFile& file, const std::string& key);
@@ -54,5 +60,9 @@ TensorName block_rule(const std::string& theirs, const std::string& ours,
                       std::optional<int64_t> first_row = {});
 /// The names of Llama and, if the config has head norms, of Qwen3.
 TensorNames llama_names(const Config& config);
+/// The same, with the router and the experts in `module`. `layers` are an expert's gate, up and
+/// down.
+TensorNames names_with_experts(const Config& config, const std::string& module,
+                               const std::array<std::string, 3>& layers);
 
 }  // namespace shardwise::models::detail

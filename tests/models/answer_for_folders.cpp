@@ -1,7 +1,8 @@
 // For families_test.py. For each of FOLDER/*/config.json, it writes what the model makes of the ids
-// in FOLDER/ids.json into FOLDER/*/RANKS, and its gradients there as if they were its weights.
+// in FOLDER/ids.json into FOLDER/*/RANKS-CONTEXT, and its gradients there as if they were its
+// weights.
 //
-//   answer_for_folders FOLDER
+//   answer_for_folders FOLDER CONTEXT
 
 #include <shardwise/models/causal_lm.h>
 
@@ -23,8 +24,9 @@ torch::Tensor matrix_of(const Rows& rows) {
 void answer(const fs::path& folder, const nlohmann::json& given,
             const sw::ProcessGroupManager& groups) {
   const int ranks = groups.world().size();
-  const fs::path results = folder / std::to_string(ranks);
-  auto model = sw::models::from_pretrained(folder, groups, {.sequence_parallel = ranks == 3});
+  const fs::path results = folder / c10::str(ranks, "-", groups.group("context").size());
+  auto model = sw::models::from_pretrained(
+      folder, groups, {.sequence_parallel = ranks == 3, .context_group = "context"});
   const torch::Tensor ids = matrix_of(given["ids"].get<Rows>());
   const torch::Tensor logits = sw::all_gather(model(ids), 2, groups.tensor()).cpu().contiguous();
   const auto prompts = given["prompts"].get<Rows>();
@@ -53,8 +55,9 @@ void answer(const fs::path& folder, const nlohmann::json& given,
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 2) throw std::runtime_error("give a folder");
-  const sw::ProcessGroupManager groups(sw::Layout{.tensor = sw::Layout::kAuto, .share_gpus = true});
+  if (argc != 3) throw std::runtime_error("give a folder, and the ranks that split the context");
+  const sw::ProcessGroupManager groups(sw::Layout{
+      .tensor = sw::Layout::kAuto, .axes = {{"context", std::stoi(argv[2])}}, .share_gpus = true});
   const auto given = nlohmann::json::parse(std::ifstream(fs::path(argv[1]) / "ids.json"));
   for (const fs::path& folder : std::set<fs::path>(fs::directory_iterator(argv[1]), {})) {
     if (fs::is_directory(folder)) answer(folder, given, groups);

@@ -25,10 +25,12 @@ SHAPE = dict(
 )
 IDS = [[(7 * i * i + 3 * i + row) % 101 for i in range(13)] for row in (5, 40)]
 TARGETS = [[-100 if token % 4 == 0 else (3 * token) % 101 for token in row] for row in IDS]
+TARGETS[0][-1] = TARGETS[1][-1] = 8  # so that no token is padding
 PROMPTS = [IDS[0][:1], IDS[1][:3], IDS[1]]
 YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=16, beta_fast=2)
 LONGROPE = dict(short_factor=[1.0, 1.5], long_factor=[3.0, 7.0])
 ABSENT = object()
+JOBS = ["1-1", "2-1", "3-1", "4-1", "4-2"]  # the ranks, and those that split the context
 
 # Each has a model type, what it is built with, and then edits of its config.json to older forms.
 MODELS = {
@@ -58,6 +60,15 @@ MODELS = {
     "phi3": ("phi3", SHAPE | dict(hidden_size=48, sliding_window=7, partial_rotary_factor=0.5),
         dict(rope_parameters=ABSENT, partial_rotary_factor=0.5, original_max_position_embeddings=8,
             rope_scaling=LONGROPE | dict(type="longrope"))),
+    "mixtral": ("mixtral", SHAPE | dict(num_local_experts=3, sliding_window=6,
+        output_router_logits=True, router_aux_loss_coef=0.5),
+        dict(rope_parameters=ABSENT, rms_norm_eps=ABSENT, num_experts_per_tok=ABSENT)),
+    "qwen3_moe": ("qwen3_moe", SHAPE | dict(num_experts=5, num_experts_per_tok=3,
+        moe_intermediate_size=7, mlp_only_layers=[1], attention_bias=True),
+        dict(norm_topk_prob=ABSENT, sliding_window=2)),
+    "qwen3_moe in every other layer": ("qwen3_moe", SHAPE | dict(num_experts=6, head_dim=8,
+        num_experts_per_tok=2, moe_intermediate_size=5, decoder_sparse_step=2, norm_topk_prob=True,
+        use_sliding_window=True, sliding_window=4), dict(num_local_experts=ABSENT, num_experts=6)),
 }  # fmt: skip
 
 
@@ -96,33 +107,32 @@ class Families(unittest.TestCase):
             save_model(root / name, *recipe)
             name_three_end_tokens(root / name)
         (root / "ids.json").write_text(json.dumps(dict(ids=IDS, targets=TARGETS, prompts=PROMPTS)))
-        for ranks in "1234":
-            command = [
-                "shardwise",
-                "run",
-                "-n",
-                ranks,
-                "--no-bind",
-                "--",
-                "answer_for_folders",
-                root,
-            ]
-            subprocess.run(command, check=True)
+        for job in JOBS:
+            ranks, context = job.split("-")
+            launcher = ["shardwise", "run", "-n", ranks, "--no-bind", "--"]
+            subprocess.run([*launcher, "answer_for_folders", root, context], check=True)
         for name in MODELS:
             with self.subTest(name):
                 self.compare(root / name)
 
     def compare(self, folder):
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        logits = model(torch.tensor(IDS)).logits
-        loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), torch.tensor(TARGETS))
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, experts_implementation="eager"
+        )
+        output = model(
+            torch.tensor(IDS), labels=torch.tensor(IDS), shift_labels=torch.tensor(TARGETS)
+        )
+        logits, loss = output.logits, output.loss
         loss.backward()
-        gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
         with torch.no_grad():
             texts = [greedy(model, prompt) for prompt in PROMPTS]
             float_loss = model(torch.tensor(IDS), labels=torch.tensor(IDS)).loss.item()
-        for ranks in "1234":
-            found = json.loads((folder / ranks / "answers.json").read_text())
+        for parameter in model.parameters():  # so that they get the names that files have
+            parameter.data = parameter.grad
+        model.save_pretrained(folder / "gradients")
+        gradients = load_file(folder / "gradients/model.safetensors")
+        for job in JOBS:
+            found = json.loads((folder / job / "answers.json").read_text())
             torch.testing.assert_close(
                 torch.tensor(found["logits"]), logits.flatten(), rtol=0, atol=1e-4
             )
@@ -131,7 +141,7 @@ class Families(unittest.TestCase):
             self.assertEqual(found["end_tokens"], [2, 7, 9])
             self.assertEqual(*found["int8_losses"])
             self.assertAlmostEqual(found["int8_losses"][0], float_loss, delta=0.03)
-            files = (folder / ranks).glob("*.safetensors")
+            files = (folder / job).glob("*.safetensors")
             ours = {name: value for file in files for name, value in load_file(file).items()}
             torch.testing.assert_close(ours, gradients, rtol=1e-4, atol=1e-5)
 

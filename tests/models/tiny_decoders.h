@@ -27,6 +27,15 @@ inline models::Config tiny_llama() {
           .rope = models::Rope{.width = 4}};
 }
 
+inline models::Experts some_experts(std::mt19937& random) {
+  const auto count = 2 + static_cast<int64_t>(random() % 4);
+  models::Experts experts{count, 2 + static_cast<int64_t>(random() % (count - 1)), 6,
+                          random() % 2 == 0};
+  if (random() % 2 == 0) experts.dense_blocks = {static_cast<int64_t>(random() % 2)};
+  if (random() % 2 == 0) experts.balancing_weight = 0.3;
+  return experts;
+}
+
 /// Each of the decoder's switches, drawn at random.
 inline models::Config random_config(std::mt19937& random) {
   const auto coin = [&] { return random() % 2 == 0; };
@@ -45,6 +54,7 @@ inline models::Config random_config(std::mt19937& random) {
   if (coin()) config.windows = {3, 0};
   if (coin()) config.window_rope = {.width = 2, .theta = 50};
   if (random() % 4 == 0) config.rope = config.window_rope = std::nullopt;
+  if (random() % 3 == 0) config.experts = some_experts(random);
   return config;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -36,6 +37,21 @@ struct Rope {
 
 /// The kinds of norm. `RmsPlusOne` multiplies by 1 + its weight, as in Gemma.
 enum class NormType { Layer, Rms, RmsPlusOne };
+
+/// A mixture of experts: MLPs of which a router chooses a few for each token.
+struct Experts {
+  int64_t count = 0;
+  /// How many of them each token goes to.
+  int64_t per_token = 0;
+  /// The width inside an expert.
+  int64_t hidden = 0;
+  /// The chosen experts' probabilities are scaled to add up to 1.
+  bool renormalizes = true;
+  /// The blocks that have an ordinary MLP instead.
+  std::vector<int64_t> dense_blocks = {};
+  /// In training mode, the loss includes the load-balancing loss times this.
+  double balancing_weight = 0;
+};
 
 /// A decoder, as data. The defaults describe GPT-2's parts.
 struct Config {
@@ -89,6 +105,13 @@ struct Config {
   /// are above 0. They are kept to tell the user.
   std::string dtype = {};
   std::vector<std::string> dropout_keys = {};
+  /// Unset, every block has an ordinary MLP.
+  std::optional<Experts> experts = {};
+
+  /// Whether that block has a mixture of experts.
+  bool has_experts(int64_t depth) const {
+    return experts && std::ranges::count(experts->dense_blocks, depth) == 0;
+  }
 
   /// The smallest published GPT-2.
   static Config gpt2() {

@@ -22,6 +22,13 @@ struct ModelOptions {
   bool recompute = false;
   /// In training mode, on the embeddings and on the output of each attention layer and MLP.
   double dropout = 0;
+  /// Context parallelism: the axis or named group whose ranks split each sequence's tokens in
+  /// `forward`, `loss` and `forward_backward`. Empty for none.
+  std::string context_group = {};
+  /// The ranks that share out the experts: `tensor`, the context group, or a named group of both.
+  std::string expert_group = "tensor";
+  /// It takes the place of the config's `Experts::balancing_weight`.
+  std::optional<double> balancing_weight = {};
 };
 
 /// The rows of one micro-batch, on all data ranks together, as `CausalLM::loss` takes them.
@@ -34,9 +41,9 @@ struct TokenBatch {
 /// the head, whose work counts in the balance.
 std::vector<int64_t> blocks_by_stage(const Config& config, const ProcessGroupManager& groups);
 
-/// A decoder that predicts the next token, split over `groups.tensor()` and `groups.pipeline()`.
-/// All ranks of those groups make each call, with the same arguments. On several stages, only
-/// `forward_backward` gives gradients.
+/// A decoder that predicts the next token, split over `groups.tensor()`, `groups.pipeline()` and
+/// the context group. All ranks of those groups make each call, with the same arguments. On several
+/// stages, only `forward_backward` gives gradients.
 ///
 ///     auto model = sw::models::from_pretrained("SmolLM2-135M", groups);
 ///     model->loss(ids, targets).backward();
@@ -86,17 +93,29 @@ struct CausalLMImpl : torch::nn::Module {
   Group pipeline;
   int64_t first_block = 0;  ///< This stage runs the blocks from this one up to `end_block`.
   int64_t end_block;
+  Group context;  ///< A group of one without context parallelism.
 
  private:
+  /// What one block hands to the next.
+  struct Hidden {
+    at::Tensor x;
+    at::Tensor usage = {};  // of the experts, summed over the blocks so far
+  };
+
+  /// Without the rotations. `targets` is undefined if there will be no loss.
+  Pass start_pass(const at::Tensor& ids, const at::Tensor& targets) const;
   /// The first block's input. It fills in the rotations of `pass`.
   at::Tensor embed(const at::Tensor& ids, Pass& pass);
-  at::Tensor run_block(int64_t depth, const at::Tensor& x, const Pass& pass);
-  /// Of the activations between blocks, within a copy of the model.
-  Split sequence_split(const at::Tensor& ids) const;
-  /// From the head's input.
-  at::Tensor loss_sum(const at::Tensor& x, const at::Tensor& targets);
-  /// The head's input. `batch` says which of a larger batch's rows these are, for dropout.
-  at::Tensor features(const at::Tensor& ids, const Placement& batch);
+  Hidden run_block(int64_t depth, const Hidden& in, const Pass& pass);
+  /// The last block's output. `batch` says which of a larger batch's rows these are, for dropout.
+  Hidden run_blocks(const at::Tensor& ids, const at::Tensor& targets, const Placement& batch);
+  /// These two start from the last block's output, and cover the whole context.
+  at::Tensor logits(const Hidden& last, int64_t length);
+  at::Tensor loss_sum(const Hidden& last, const at::Tensor& targets);
+  /// The factor of the load-balancing loss, which is 0 in evaluation.
+  double balancing_weight() const;
+  /// This context rank's part of the whole batch's load-balancing loss.
+  at::Tensor balancing_loss(const at::Tensor& usage) const;
   /// The sum of the losses of this copy's rows, and the number of their targets.
   std::pair<at::Tensor, at::Tensor> local_loss(const at::Tensor& ids, const at::Tensor& targets);
   at::Tensor capped(const at::Tensor& logits) const;

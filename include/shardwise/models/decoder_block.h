@@ -3,7 +3,7 @@
 #include "shardwise/layers/dropout.h"
 #include "shardwise/layers/inference.h"
 #include "shardwise/layers/shared_weights.h"
-#include "shardwise/models/config.h"
+#include "shardwise/models/mixture.h"
 
 // The modules inside a `CausalLM`. They are built from dense layers, which it then splits.
 namespace shardwise::models {
@@ -32,6 +32,10 @@ struct Pass {
   Rotation rotation;
   Rotation window_rotation;  ///< For the blocks with a window.
   Placement placement;       ///< Of the activations between blocks.
+  /// Which tokens this rank has, if several ranks split the context.
+  std::optional<Split> context = {};
+  /// Which of the tokens between blocks count for the load-balancing loss; undefined without one.
+  at::Tensor counted = {};
 };
 
 /// The attention heads that a rank computes.
@@ -79,18 +83,25 @@ struct MlpImpl : torch::nn::Module {
 /// The holder of an `MlpImpl`.
 TORCH_MODULE(Mlp);
 
-/// Attention and then an MLP, each with its norms and a residual connection.
+/// Attention and then an MLP or a mixture of experts, each with its norms and a residual
+/// connection.
 struct BlockImpl : torch::nn::Module {
-  /// `sequence` is the group that splits the tokens between layers; `Group{}` for none.
+  /// `sequence` is the group that splits the tokens between layers; `Group{}` for none. `owners`
+  /// share out the experts; unset, they are `tensor`.
   BlockImpl(const Config& config, int64_t depth, const Group& tensor, const Group& sequence,
-            double dropout);
-  at::Tensor forward(const at::Tensor& x, const Pass& pass);
+            double dropout, const std::optional<Group>& owners = {});
+  at::Tensor forward(const at::Tensor& x, const Pass& pass) {
+    return forward_with_usage(x, pass).first;
+  }
+  /// The output, and the mixture's usage of its experts if there is one.
+  std::pair<at::Tensor, at::Tensor> forward_with_usage(const at::Tensor& x, const Pass& pass);
 
   SharedWeights<Norm> attention_norm;
   Attention attention;
   SharedWeights<Norm> mlp_norm;
-  Mlp mlp;
-  Dropout drop;
+  Mlp mlp{nullptr};  ///< One of this and `mixture` is empty.
+  Mixture mixture{nullptr};
+  Dropout drop{nullptr};
   SharedWeights<Norm> attention_output_norm{nullptr};  ///< Both are empty without `output_norms`.
   SharedWeights<Norm> mlp_output_norm{nullptr};
 };
