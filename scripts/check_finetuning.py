@@ -33,6 +33,7 @@ MEMORY_RUNS = [
     ("pipeline2", ""),
     ("pipeline2", "--lora=16 --recompute"),
     ("pipeline2", "--micro-batch=2"),
+    ("context_all", "--context-group=context"),
 ]
 
 

@@ -115,7 +115,7 @@ class Runner {
         sw::models::Config::from_file(sw::models::base_folder(settings_.folder) / "config.json");
     settings_.window = std::min(settings_.window, config.context);
     lm::check_finetune(config, settings_);
-    print_note(lm::choose_micro_batch(settings_, groups_));
+    print_note(lm::choose_micro_batch(settings_, config, groups_));
     plan_.emplace(settings_, config, [this] { return text(); });
     lm::check_memory(config, *plan_, settings_, groups_);
   }

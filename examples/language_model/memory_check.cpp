@@ -71,6 +71,7 @@ RunShape shape_of(const sw::models::Config& config, const TrainingPlan& plan,
   } else if (settings.has_lora()) {
     adapters = count_adapter_values(config, sw::models::adapter_plan(config, settings.lora));
   }
+  const std::string& context = settings.options.context_group;
   RunShape run{config,
                settings.options,
                groups.tensor().size(),
@@ -84,7 +85,9 @@ RunShape shape_of(const sw::models::Config& config, const TrainingPlan& plan,
                rows,
                sw::models::blocks_by_stage(config, groups),
                runs_as_pipeline(settings, groups),
-               groups.layout().pipeline_schedule == "zero_bubble"};
+               groups.layout().pipeline_schedule == "zero_bubble",
+               context.empty() ? 1 : groups.group(context).size(),
+               groups.group(settings.options.expert_group).size()};
   run.options.int8 = run.options.int8 || config.is_int8;
   return run;
 }

@@ -4,6 +4,8 @@
 
 #include "memory_estimate.h"
 
+#include <numeric>
+
 namespace lm {
 namespace {
 
@@ -23,13 +25,30 @@ struct Sizes {
     blocks = static_cast<double>(run.blocks_by_stage[stage]);
     queries = most(config.heads, ranks) * static_cast<double>(config.head_width);
     keys = most(config.key_value_heads * config.head_width, ranks);
-    hidden = most(config.hidden, ranks);
+    // A stage's blocks differ if only some have experts, so these are their means.
+    double sparse = 0;
+    const auto& counts = run.blocks_by_stage;
+    const int64_t first = std::reduce(counts.begin(), counts.begin() + stage);
+    for (int64_t depth = first; depth < first + counts[stage]; ++depth)
+      sparse += config.has_experts(depth) ? 1 / blocks : 0;
+    double stored_hidden = hidden = (1 - sparse) * most(config.hidden, ranks);
+    if (const auto& experts = config.experts) {
+      const double own = most(experts->count, run.expert_ranks);
+      // Of a token's copies, these leave a rank and those arrive, if the experts are used evenly.
+      const double sent =
+          sparse * static_cast<double>(experts->per_token) / static_cast<double>(ranks);
+      const double arrived =
+          sent * own * static_cast<double>(run.expert_ranks) / static_cast<double>(experts->count);
+      routed = (sent + arrived) * width;
+      hidden += arrived * static_cast<double>(experts->hidden);
+      stored_hidden += sparse * own * static_cast<double>(experts->hidden);
+    }
     vocabulary = most(config.vocabulary, ranks);
-    tokens = most(run.rows, run.data_ranks) * static_cast<double>(run.length);
+    tokens = most(run.rows, run.data_ranks) * most(run.length, run.context_ranks);
     element = static_cast<double>(at::elementSize(run.options.dtype));
     residual = run.options.sequence_parallel ? width / static_cast<double>(ranks) : width;
     table = vocabulary * width;
-    in_blocks = blocks * width * (2 * queries + 2 * keys + (config.gated ? 3 : 2) * hidden);
+    in_blocks = blocks * width * (2 * queries + 2 * keys + (config.gated ? 3 : 2) * stored_hidden);
     const int tables = std::min(config.tied ? 1 : 2, (has_tokens ? 1 : 0) + (has_head ? 1 : 0));
     matrices = in_blocks + tables * table +
                (config.rope || !has_tokens ? 0 : static_cast<double>(config.context) * width);
@@ -51,6 +70,7 @@ struct Sizes {
   double width, blocks, queries, keys, hidden, vocabulary, tokens;
   double element;                     // bytes
   double residual;                    // a token's share of the values between layers
+  double routed = 0;                  // a token's values in the inputs and outputs of experts
   double table, in_blocks, matrices;  // values
 };
 
@@ -68,6 +88,7 @@ double block_bytes(const RunShape& run, const Sizes& n) {
   if (config.head_norms) bytes += heads * norm;
   const double before_down = !config.gated ? 1 : config.activation == "silu" ? 2 : 3;
   bytes += n.hidden * (before_down * n.element + layer_input);
+  bytes += n.routed * n.element;
   return bytes + (run.options.dropout > 0 ? 2 * n.residual : 0);
 }
 

@@ -21,6 +21,8 @@ struct RunShape {
   std::vector<int64_t> blocks_by_stage;
   bool is_pipeline;  // whether it goes through `forward_backward`
   bool is_zero_bubble;
+  int64_t context_ranks;
+  int64_t expert_ranks;
 };
 
 /// The bytes of a rank's tensors at their peak.

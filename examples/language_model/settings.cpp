@@ -63,7 +63,9 @@ void refuse_unused_options(const Settings& settings) {
   require(!settings.exported.empty(), {"--merge"}, "--export");
   require(settings.validation > 0 || !settings.validation_examples.empty(), {"--validate-every"},
           "--validation or --validation-data");
-  require(trains, {"--dropout", "--recompute"}, "the task finetune or verify");
+  require(trains, {"--dropout", "--recompute", "--balancing-loss"}, "the task finetune or verify");
+  require(trains || has_task(settings, {"score"}) || settings.given.contains("--expert-group"),
+          {"--context-group"}, "the task score, finetune or verify, or --expert-group");
   require(trains || has_task(settings, {"score"}), {"--window"},
           "the task score, finetune or verify");
   require(trains || has_task(settings, {"score"}) || settings.given.contains("--stream"),
@@ -88,6 +90,8 @@ void refuse_unused_options(const Settings& settings) {
 
 /// An empty path, as an unset shell variable gives, would otherwise mean "do not write".
 std::string check_path(const std::string& path) { return path.empty() ? "the path is empty" : ""; }
+
+std::string check_name(const std::string& name) { return name.empty() ? "the name is empty" : ""; }
 
 /// CLI11's own ranges let a NaN pass.
 CLI::Validator number_between(double least, double most) {
@@ -206,6 +210,15 @@ void add_options(CLI::App& app, Settings& settings) {
   app.add_option("--dropout", settings.options.dropout)->check(CLI::Range(0.0, 1.0));
   app.add_option("--seed", settings.seed, "For sampling, dropout, shuffling and a new adapter");
   app.add_flag("--sequence-parallel", settings.options.sequence_parallel);
+  app.add_option("--context-group", settings.options.context_group,
+                 "The axis of the layout whose ranks split each row's tokens")
+      ->check(check_name);
+  app.add_option("--expert-group", settings.options.expert_group,
+                 "The ranks that share out a model's experts")
+      ->check(check_name);
+  app.add_option("--balancing-loss", settings.options.balancing_weight,
+                 "The weight of the experts' load-balancing loss; by default, as config.json says")
+      ->check(number_between(0, 1e3));
   app.add_flag("--recompute", settings.options.recompute, "Keep no block's activations");
   at::ScalarType& dtype = settings.options.dtype;
   CLI::Option* const bfloat16 = app.add_flag_callback(
@@ -231,17 +244,25 @@ void add_options(CLI::App& app, Settings& settings) {
   });
 }
 
+double balancing_weight(const sw::models::Config& config, const Settings& settings) {
+  if (!config.experts) return 0;
+  return settings.options.balancing_weight.value_or(config.experts->balancing_weight);
+}
+
 bool runs_as_pipeline(const Settings& settings, const sw::ProcessGroupManager& groups) {
   return groups.pipeline().size() > 1 || settings.options.dropout > 0;
 }
 
-std::string choose_micro_batch(Settings& settings, const sw::ProcessGroupManager& groups) {
+std::string choose_micro_batch(Settings& settings, const sw::models::Config& config,
+                               const sw::ProcessGroupManager& groups) {
   constexpr int64_t kMicroBatchesAStage = 4;
   const int stages = groups.pipeline().size();
   if (stages == 1 || settings.micro_batch) return {};
-  if (settings.options.dropout > 0) {
-    return "the stages will work in turn, since the batch is not cut: dropout's masks depend on "
-           "the cut, so give --micro-batch yourself";
+  if (settings.options.dropout > 0 || balancing_weight(config, settings) > 0) {
+    return c10::str(
+        "the stages will work in turn, since the batch is not cut: ",
+        settings.options.dropout > 0 ? "dropout's masks depend" : "the load-balancing loss depends",
+        " on the cut, so give --micro-batch yourself");
   }
   const int64_t copies = groups.data().size();
   settings.micro_batch =

@@ -55,12 +55,16 @@ struct Settings {
 /// Makes `app` parse into `settings`, and refuse an option that none of the tasks would use.
 void add_options(CLI::App& app, Settings& settings);
 
+/// The weight of the load-balancing loss in training, which is 0 for a model without experts.
+double balancing_weight(const sw::models::Config& config, const Settings& settings);
+
 /// Whether training goes through `forward_backward`. With dropout it does so on one stage too,
 /// since only that draws the same masks for any number of stages.
 bool runs_as_pipeline(const Settings& settings, const sw::ProcessGroupManager& groups);
 /// Stages work side by side only on several micro-batches, so this cuts the batch unless the
 /// options have. Returns a note for the user, or nothing.
-std::string choose_micro_batch(Settings& settings, const sw::ProcessGroupManager& groups);
+std::string choose_micro_batch(Settings& settings, const sw::models::Config& config,
+                               const sw::ProcessGroupManager& groups);
 
 /// How the options say to choose tokens. It has no end tokens.
 sw::models::Sampling sampling_of(const Settings& settings);

@@ -1,0 +1,5 @@
+# All ranks split the tokens of each sequence. Give a language model `--context-group context`.
+parallel:
+  axes: {context: auto}
+  groups:
+    batch: [data, context]
