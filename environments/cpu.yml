@@ -23,6 +23,7 @@ dependencies:
   - pip
   - accelerate
   - matplotlib-base
+  - pillow
   - transformers
   - tokenizers
   - huggingface_hub

@@ -18,7 +18,9 @@ shardwise_add_program(demo demo/corpus.cpp demo/main.cpp)
 target_link_libraries(demo PRIVATE shardwise::models)
 target_compile_definitions(demo PRIVATE SHARDWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
-shardwise_add_program(contrastive contrastive.cpp)
-shardwise_add_program(pipeline pipeline.cpp)
-shardwise_add_program(tiles tiles.cpp)
+shardwise_add_program(resnet resnet/main.cpp)
+
+foreach(name context contrastive convolution experts pipeline tiles)
+  shardwise_add_program(${name} ${name}.cpp)
+endforeach()
 shardwise_add_program(starter starter/train.cpp)  # as it is, its CMakeLists.txt is for users

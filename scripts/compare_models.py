@@ -16,11 +16,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from check_finetuning import MEMORY_RUNS, check_lora_run, check_memory_estimates
+from check_resnet import check_resnet
 from lm.folder import model_folder, read_text
 from lm.job import DEFAULT_LAYOUT, run_tasks
 from lm.tokenizer import load_tokenizer
+from resnet import MODEL as RESNET
 
-MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", RESNET]
 TOLERANCE = 1e-3
 NEW_TOKENS = 32
 STEPS = 5
@@ -30,6 +32,7 @@ BATCH = 2
 MEMORY_LIMITS = {"parameters": 0.28, "loading": 0.5, "loading at zero 3": 0.5, "activations": 0.30}
 
 STAGES_LAYOUT = DEFAULT_LAYOUT.with_name("pipeline2.yaml")
+CONTEXT_LAYOUT = DEFAULT_LAYOUT.with_name("context_all.yaml")
 GUIDE = Path(__file__).resolve().parent.parent / "docs/guide.md"
 QUESTIONS = ["What is a lighthouse?", "Who works in one?"]
 PROMPT = "The lighthouse keeper climbed the stairs, and"
@@ -173,6 +176,9 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS, help="hub names or folders")
     passed = True
     for name in parser.parse_args().models:
+        if name == RESNET:
+            passed &= check_resnet()
+            continue
         print(f"{name}: largest differences from transformers", flush=True)
         folder = model_folder(name)
         tokenizer = load_tokenizer(folder, [PROMPT, TEXT])
@@ -181,6 +187,7 @@ def main() -> None:
         passed &= compare(folder, ids, itertools.product([1, 2, 3, 4], [DEFAULT_LAYOUT], ways))
         print("  and on 2 pipeline stages:")
         passed &= compare(folder, ids, [(2, STAGES_LAYOUT, []), (4, STAGES_LAYOUT, [])])
+        passed &= compare(folder, ids, [(3, CONTEXT_LAYOUT, ["--context-group=context"])])
         if name == MODELS[0]:
             passed &= check_memory(folder) & check_memory_estimates(name, MEMORY_RUNS[2::3])
         if name == MODELS[1]:

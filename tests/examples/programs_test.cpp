@@ -44,4 +44,18 @@ TEST(Examples, PipelineLearnsAlikeOnAnyStages) {
   EXPECT_THAT(losses, testing::Pointwise(testing::DoubleNear(1e-4), losses_of(1, "{}")));
 }
 
+TEST(Examples, SplitSamplesLearnAlikeOnAnyRanks) {
+  for (const char* name : {"context", "convolution", "experts"}) {
+    const auto losses_of = [&](int ranks) {
+      const auto outcome = run(launched(ranks, {program(name)}), {{"CUDA_VISIBLE_DEVICES", ""}});
+      EXPECT_EQ(outcome.code, 0) << outcome.output;
+      return numbers_after(outcome.output, "loss ");
+    };
+    const auto losses = losses_of(3);
+    ASSERT_EQ(losses.size(), 6U) << name;
+    EXPECT_LT(losses.back(), losses.front() / 2) << name;
+    EXPECT_THAT(losses, testing::Pointwise(testing::DoubleNear(1e-4), losses_of(1))) << name;
+  }
+}
+
 }  // namespace
