@@ -67,11 +67,16 @@ add_suite_with_kernels(aten)
 if(TARGET hwy::hwy)
   add_suite_with_kernels(portable)
 endif()
+add_rank_tests(layers/context attention_test.cpp)
+add_plain_tests(layers/context query_blocks_test.cpp)
+add_rank_tests(layers/tiles conv_test.cpp halo_test.cpp)
+add_rank_tests(layers/experts experts_test.cpp)
 add_rank_tests(layers/model
   initial_values_test.cpp lora_test.cpp model_state_test.cpp parallelize_test.cpp quantize_test.cpp
   shared_weights_test.cpp)
 
-add_rank_tests(training layouts_test.cpp recompute_test.cpp step_cost_test.cpp zero_test.cpp)
+add_rank_tests(training layouts_test.cpp recompute_test.cpp split_sample_test.cpp
+  step_cost_test.cpp zero_test.cpp)
 add_tensor_tests(training recompute_property_test.cpp)
 add_rank_tests(training/data_parallel
   float32_gradients_test.cpp gradients_test.cpp sampler_test.cpp steps_test.cpp)
@@ -87,7 +92,8 @@ add_rank_tests(training/pipeline
   layouts_test.cpp mistakes_test.cpp pipeline_test.cpp whole_model_test.cpp)
 add_rank_tests(training/verify verify_test.cpp)
 
-add_rank_tests(models decoder_test.cpp generate_test.cpp memory_saving_test.cpp stages_test.cpp)
+add_rank_tests(models decoder_test.cpp generate_test.cpp memory_saving_test.cpp
+  split_sample_test.cpp stages_test.cpp)
 target_link_libraries(models_ranks PUBLIC shardwise::models)
 add_executable(answer_for_folders models/answer_for_folders.cpp)
 use_tensors(answer_for_folders)
@@ -109,7 +115,8 @@ if(SHARDWISE_BUILD_EXAMPLES)
   add_python_test(examples model_finetuning_test.py LABEL transformers SLOW)
   add_python_test(examples model_training_data_test.py LABEL transformers)
   add_python_test(examples model_inputs_test.py LABEL transformers)
-  add_to_check(examples contrastive demo language_model pipeline tiles)
+  add_to_check(examples context contrastive convolution demo experts language_model pipeline resnet
+    tiles)
 else()
   message(NOTICE "Shardwise leaves out the tests of the examples, since those are not built.")
 endif()
