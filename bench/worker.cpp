@@ -5,6 +5,8 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <shardwise/models/causal_lm.h>
+#include "sample_workloads.h"
+#include "seeded.h"
 #include "worker_protocol.h"
 
 namespace {
@@ -12,10 +14,6 @@ namespace {
 namespace sw = shardwise;
 using Json = nlohmann::json;
 using torch::Tensor;
-
-Tensor seeded_normal(at::IntArrayRef shape, int64_t seed) {
-  return torch::randn(shape, at::detail::createCPUGenerator(seed));
-}
 
 Workload collective(const Json& request, const sw::ProcessGroupManager& groups) {
   const sw::Group& world = groups.world();
@@ -189,6 +187,7 @@ int main(int argc, char** argv) try {
   const c10::Device device = groups.device();
   const auto prepare = [&](const Json& request) {
     Workload workload = request.contains("rows")       ? collective(request, groups)
+                        : request.contains("sample")   ? split_sample(request, groups)
                         : request.at("work") == "step" ? step(request, groups)
                                                        : blocks(request, groups);
     if (device.is_cuda()) at::getDeviceAllocator(device.type())->resetPeakStats(device.index());

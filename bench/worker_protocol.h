@@ -13,13 +13,7 @@
 #include <nlohmann/json.hpp>
 
 #include "process_memory.h"
-
-/// One benchmark case, ready to be timed.
-struct Workload {
-  std::function<void()> call;
-  /// Checksums of the result, which must agree between all implementations.
-  std::vector<double> check;
-};
+#include "workload.h"
 
 /// Answers the requests of bench/compare on the Unix socket at `path` until it closes.
 /// `synchronize` must return only when all ranks have called it and the device is idle.

@@ -14,9 +14,10 @@ from .job import BenchError
 from .memory_suites import MEMORY_SUITES
 from .pipeline_suites import PIPELINE_SUITES, simulated_idle_shares
 from .report import format_instructions, format_table, plot
+from .sample_suites import SAMPLE_SUITES
 from .suites import SUITES, Table
 
-TABLE_SUITES = SUITES | MEMORY_SUITES | PIPELINE_SUITES
+TABLE_SUITES = SUITES | MEMORY_SUITES | PIPELINE_SUITES | SAMPLE_SUITES
 CHOICES = [*TABLE_SUITES, "pipeline-idle", "products", "generate", "generate-large", "instructions"]
 
 

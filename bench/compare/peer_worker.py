@@ -14,6 +14,7 @@ from .job import TUNED_PEERS, Request
 from .memory_peers import MemoryPeer
 from .peer_models import DTensorStyle, Megatron, Model, Style, seeded_normal
 from .pipeline_peer import PipelinePeer
+from .sample_peers import split_sample
 from .tuned_peer import Tuned
 from .worker import Worker, Workload
 
@@ -124,6 +125,8 @@ class PeerWorker(Worker):
     def prepare(self, request: Request) -> Workload:
         if "rows" in request:
             workload = collective(request, self.device)
+        elif "sample" in request:
+            workload = split_sample(request, self.device)
         elif self.own_step:
             workload = self.own_step(request)
         else:
