@@ -115,6 +115,8 @@ if(SHARDWISE_BUILD_EXAMPLES)
   add_python_test(examples model_finetuning_test.py LABEL transformers SLOW)
   add_python_test(examples model_training_data_test.py LABEL transformers)
   add_python_test(examples model_inputs_test.py LABEL transformers)
+  add_python_test(examples model_experts_test.py LABEL transformers)
+  add_python_test(examples resnet_test.py LABEL transformers)
   add_to_check(examples context contrastive convolution demo experts language_model pipeline resnet
     tiles)
 else()

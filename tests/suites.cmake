@@ -167,7 +167,7 @@ function(add_python_test folder script)
   cmake_path(GET script STEM name)
   add_ctest(${folder}.${name} COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/${script})
   set_tests_properties(${folder}.${name} PROPERTIES LABELS "${suite_LABEL}"
-    ENVIRONMENT "HF_HUB_OFFLINE=1;PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts"
+    ENVIRONMENT "HF_HUB_OFFLINE=1;PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts:${PROJECT_SOURCE_DIR}/bench"
     ENVIRONMENT_MODIFICATION PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
   add_to_check(${folder})
 endfunction()

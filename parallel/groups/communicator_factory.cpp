@@ -1,7 +1,5 @@
 #include "parallel/groups/communicator_factory.h"
 
-#include <set>
-
 #include "config/validation.h"
 #include "shardwise/errors.h"
 #include "transport/c10d/c10d_transport.h"
@@ -13,13 +11,6 @@ namespace shardwise::detail {
 namespace {
 
 constexpr const char* kNoRoom = "no room";
-
-/// `data` is the slowest axis, so each copy of the model has consecutive ranks.
-int count_copies(const Members& members, int model_size) {
-  std::set<int> copies;
-  for (const int rank : members.ranks) copies.insert(rank / model_size);
-  return static_cast<int>(copies.size());
-}
 
 }  // namespace
 
@@ -71,7 +62,10 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect(
       .check_calls = layout_.check_calls,
       .reduce_in_float32 = layout_.reduce_in_float32 && members.size() > 1,
       .host = host_transport(name, members, shm_region),
-      .copies = count_copies(members, model_size_),
+      // A group spans all of `data`, the slowest axis, or none of it.
+      .copies = members.is_subgroup
+                    ? 1
+                    : (members.ranks.back() - members.ranks.front()) / model_size_ + 1,
       .factory = shared_from_this(),
       .counters = std::move(counters)};
   if (nccl_ && !members.is_duplicate) {  // NCCL's calls cannot be ordered independently

@@ -46,6 +46,30 @@ TEST_P(SyncBatchNorm, EqualsStockOnTheWholeBatch) {
   }
 }
 
+TEST(SyncBatchNormInFloat32, FirstAndSecondDerivativesAreRightInBothFormats) {
+  const sw::Placement rows = {{2, sw::Partition::even(70, world().size()), world()}};
+  for (int round = 0; round < 4; ++round) {
+    const auto format =
+        round % 2 == 0 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
+    const auto gradient_of = [&](auto norm, const Tensor& x, const Tensor& weights) {
+      norm->to(x.device(), x.scalar_type());
+      const Tensor loss = (norm(x).tanh() * weights).sum();
+      const Tensor first = torch::autograd::grad({loss}, {x}, {}, true, round >= 2)[0];
+      return round < 2 ? first : torch::autograd::grad({first.square().sum()}, {x})[0];
+    };
+    const Tensor whole = (random_tensor({2, 19, 70, 213}, round) + 3).contiguous(format);
+    const Tensor weights = random_tensor(whole.sizes(), 9);
+    const Tensor expected = gradient_of(nn::BatchNorm2d(19), whole.requires_grad_(), weights);
+    const Tensor found = gradient_of(sw::SyncBatchNorm(19, world()),
+                                     sw::local_part(whole, rows).to(torch::kFloat).requires_grad_(),
+                                     sw::local_part(weights, rows).to(torch::kFloat));
+    // One rank runs the stock kernel, which has its own rounding.
+    EXPECT_CLOSE(found.to(torch::kDouble), sw::local_part(expected, rows),
+                 world().size() > 1 ? 5e-5 : 1e-2)
+        << round;
+  }
+}
+
 TEST_P(SyncBatchNorm, BadInputIsNamed) {
   sw::SyncBatchNorm norm(3, group);
   EXPECT_THAT(error_of<sw::Error>([&] { norm(torch::ones({2, 4})); }), Mentions("[N, 3", "[2, 4]"));

@@ -29,6 +29,7 @@ struct Round {
     config.blocks = 4;
     if (!config.windows.empty()) config.windows = {3, 0, 0, 2};
     options = {torch::kDouble, index % 4 == 3, draw.coin(), draw.coin(), 0, "context"};
+    config.gated = config.gated || options.int8;  // PEFT's names are those of a real Llama
     config.experts.reset();
     if (index % 3 == 2) return;
     config.experts = some_experts(random);
