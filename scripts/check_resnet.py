@@ -4,12 +4,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from compare.stock_resnet import ResNet18
 from huggingface_hub import hf_hub_download
 from matplotlib.cbook import get_sample_data
 from safetensors.torch import load_file
 
 from check_finetuning import report
+from compare.stock_resnet import ResNet18
 from resnet import LAYOUT, MODEL, read_picture, run_resnet
 
 # Of each tensor's norm. In float32, rounding moves a few values across ReLU's corner, and each of

@@ -113,7 +113,7 @@ def convolution(request: Request, device: torch.device) -> Workload:
 
 
 def experts(request: Request, device: torch.device) -> Workload:
-    """The tokens are sorted once, and each expert has its own weights, so nothing is copied twice."""
+    """The tokens are sorted once, and each expert has weights of its own."""
     count, top, width, hidden = (request[key] for key in ("experts", "top", "width", "hidden"))
 
     def weight(rows: int, columns: int, seed: int) -> Tensor:

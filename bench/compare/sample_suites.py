@@ -26,12 +26,10 @@ def stock_process(setup: Setup) -> list[Implementation]:
 def each_in_new_jobs(
     implementations: list[Implementation], requests: dict[str, Request], rounds: int
 ) -> list[Comparison]:
-    """So that the peak memory is each size's own. The later sizes are slow, and get fewer rounds."""
+    """So that the peak memory is each size's own."""
     comparisons: list[Comparison] = []
     for label, request in requests.items():
-        comparisons += run(
-            implementations, {label: request}, min(rounds, 3) if comparisons else rounds
-        )
+        comparisons += run(implementations, {label: request}, rounds)
     return with_memory(comparisons)
 
 

@@ -62,10 +62,7 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect(
       .check_calls = layout_.check_calls,
       .reduce_in_float32 = layout_.reduce_in_float32 && members.size() > 1,
       .host = host_transport(name, members, shm_region),
-      // A group spans all of `data`, the slowest axis, or none of it.
-      .copies = members.is_subgroup
-                    ? 1
-                    : (members.ranks.back() - members.ranks.front()) / model_size_ + 1,
+      .copies = members.is_subgroup ? 1 : count_copies(members.ranks),
       .factory = shared_from_this(),
       .counters = std::move(counters)};
   if (nccl_ && !members.is_duplicate) {  // NCCL's calls cannot be ordered independently
