@@ -48,7 +48,7 @@ def run_resnet(
         command = ["shardwise", "run", "-n", str(ranks), "--no-label", "--", "resnet"]
         command += [str(weights.absolute()), str(given), str(results), f"--layout={layout}"]
         subprocess.run([*command, *options], check=True)
-        return load_file(results)
+        return dict(load_file(results))
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -42,7 +42,7 @@ def fill(model: nn.Module, device: torch.device) -> None:
     weights = [weight.detach() for weight in model.parameters() if weight.dim() > 1]
     for seed, weight in enumerate(weights, start=10):
         weight.copy_(seeded_normal(weight.shape, seed) / math.sqrt(weight[0].numel()))
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(device, memory_format=torch.channels_last)
 
 
 def attention(request: Request, device: torch.device) -> Workload:

@@ -60,7 +60,7 @@ void add_gradients(const Qkv& sums, const Tensor& q, const Tensor& k, const Tens
 }
 
 /// One head's rows, from `token` on.
-FloatRows float_rows(const Tensor& x, int64_t sample, int64_t head, int64_t token = 0) {
+StridedRows head_rows(const Tensor& x, int64_t sample, int64_t head, int64_t token = 0) {
   return {reinterpret_cast<float*>(kernel_bytes(x)) + sample * x.stride(0) + head * x.stride(1) +
               token * x.stride(2),
           x.stride(2)};
@@ -105,11 +105,11 @@ FlashProblem LocalAttention::problem_of(const Qkv& x, const Tensor& out, const T
           x.q.size(3),
           x.v.size(3),
           static_cast<float>(options_.scale.value_or(1 / std::sqrt(x.q.size(3)))),
-          float_rows(x.q, sample, head, first),
-          float_rows(out, sample, head, first),
-          float_rows(x.k, sample, key_head),
-          float_rows(x.v, sample, key_head),
-          float_rows(logsumexp, sample, head, first).data};
+          head_rows(x.q, sample, head, first),
+          head_rows(out, sample, head, first),
+          head_rows(x.k, sample, key_head),
+          head_rows(x.v, sample, key_head),
+          head_rows(logsumexp, sample, head, first).data};
 }
 
 std::optional<Tensor> LocalAttention::mask_of(const QueryBlock& block, const Tensor& q) const {
@@ -169,8 +169,8 @@ void LocalAttention::backward(const Qkv& x, const Tensor& out, const Tensor& log
           const int64_t first = block.queries.local;
           flash_backward(
               *kernels_, problem_of(x, out, logsumexp, sample, head, block),
-              {float_rows(out_grad, sample, head, first), float_rows(grads.q, sample, head, first),
-               float_rows(grads.k, sample, key_head), float_rows(grads.v, sample, key_head)});
+              {head_rows(out_grad, sample, head, first), head_rows(grads.q, sample, head, first),
+               head_rows(grads.k, sample, key_head), head_rows(grads.v, sample, key_head)});
         }
       }
     });

@@ -22,8 +22,7 @@ using at::Tensor;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-/// All that one call of the function has besides its differentiable tensors.
-struct ExpertCall : torch::CustomClassHolder {
+struct ExpertSizes {
   /// Each expert's part of the input, the output or their gradients.
   variable_list by_rows(const Tensor& x) const {
     return counts.empty() ? variable_list() : x.split_with_sizes(counts);
@@ -36,6 +35,10 @@ struct ExpertCall : torch::CustomClassHolder {
 
   std::vector<int64_t> counts;  // of rows, for each of this rank's experts
   int64_t out_features = 0;
+};
+
+/// All that one call of the function has besides its differentiable tensors.
+struct ExpertCall : torch::CustomClassHolder, ExpertSizes {
   bool has_bias = false;
   Tensor scales;
   std::shared_ptr<DataShard> data_shard;
@@ -47,7 +50,7 @@ struct ExpertCall : torch::CustomClassHolder {
 };
 
 /// Sets or adds to each expert's rows of `sum`.
-void expert_weight_grads(const Tensor& sum, const ExpertCall& call, const Tensor& output_grad,
+void expert_weight_grads(const Tensor& sum, const ExpertSizes& call, const Tensor& output_grad,
                          const Tensor& x, bool accumulate) {
   const variable_list sums = call.by_weights(sum);
   const variable_list upstream = call.by_rows(output_grad), inputs = call.by_rows(x);
@@ -138,16 +141,18 @@ struct ExpertLinearFunction : torch::autograd::Function<ExpertLinearFunction> {
   /// Undefined if the call's queue takes it.
   static Tensor weight_grad(const c10::intrusive_ptr<ExpertCall>& call, const Tensor& output_grad,
                             const variable_list& saved) {
-    const Tensor x = saved[kSavedInput];
+    const Tensor& x = saved[kSavedInput];
     if (call->queue && call->queue->is_open()) {
-      call->queue->add({output_grad, x}, [call, output_grad, rows = x.detach()] {
-        const Tensor& weight = call->queued_weight;
-        const bool adds = has_plain_gradient(weight);
-        const Tensor sum =
-            adds ? weight.grad() : at::empty(weight.sizes(), gradient_options(weight));
-        expert_weight_grads(sum, *call, output_grad, rows, adds);
-        if (!adds) accumulate_gradient(weight, sum);
-      });
+      // The call owns the queue, so the queue must not own the call.
+      const ExpertSizes& sizes = *call;
+      call->queue->add(
+          {output_grad, x}, [sizes, weight = call->queued_weight, output_grad, rows = x.detach()] {
+            const bool adds = has_plain_gradient(weight);
+            const Tensor sum =
+                adds ? weight.grad() : at::empty(weight.sizes(), gradient_options(weight));
+            expert_weight_grads(sum, sizes, output_grad, rows, adds);
+            if (!adds) accumulate_gradient(weight, sum);
+          });
       return {};
     }
     Tensor gradient;

@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "layers/experts/expert_count.h"
+#include "layers/needs_grad.h"
 #include "parallel/collectives/all_to_all.h"
 #include "parallel/collectives/call_steps.h"
 #include "shardwise/layers/experts.h"
@@ -109,10 +110,16 @@ struct CopyRows : torch::autograd::Function<CopyRows> {
   }
 };
 
-/// Ties an empty output to the rows that it stands for, so that this rank's backward makes the
-/// other ranks' calls even if its function returned a new tensor.
-Tensor depending_on(const Tensor& out, const Tensor& rows) {
-  return out.size(0) == 0 ? out + rows.sum().to(out.dtype()) : out;
+/// Gives an empty output a gradient if the other ranks' outputs have one, so that this rank's
+/// backward makes their calls even if its function returned a new tensor.
+Tensor tracked_like_the_others(const Tensor& out, const Tensor& rows, const Group& group) {
+  const bool is_empty = out.size(0) == 0;
+  if (needs_grad(rows)) return is_empty ? out + rows.sum().to(out.dtype()) : out;
+  if (!c10::GradMode::is_enabled()) return out;
+  const Tensor any_learns =
+      all_reduce(at::scalar_tensor(needs_grad(out), at::kInt), group, ReduceOp::Max);
+  return is_empty && !needs_grad(out) && any_learns.item<bool>() ? out.detach().requires_grad_()
+                                                                 : out;
 }
 
 }  // namespace
@@ -159,7 +166,8 @@ at::Tensor route_to_experts(const at::Tensor& x, const at::Tensor& choices,
   const at::Tensor arrived = exchange(
       detail::CopyRows::apply(x, order.div(k, "floor"), places.view(choices.sizes())), plan);
   const at::Tensor outputs = detail::run_experts(arrived, chosen, owners, group, experts);
-  const at::Tensor returned = exchange(detail::depending_on(outputs, arrived), plan.reversed());
+  const at::Tensor returned =
+      exchange(detail::tracked_like_the_others(outputs, arrived, group), plan.reversed());
 
   // A token's outputs are added in the order of its choices, so the sum does not depend on `group`.
   const at::Tensor by_token =

@@ -25,7 +25,8 @@ class ConvKernel final : public StencilKernel {
       : stride_(stride), dilation_(dilation), no_padding_(stride.size(), 0), groups_(groups) {}
 
   bool beats_autograd(const Operands& x) const override {
-    return needs_grad(x[1]) && !has_tangent(x[2]) && suits_conv_weight_grad(x[0], x[1], groups_);
+    return needs_grad(x[1]) && !has_tangent(x[2]) &&
+           suits_conv_weight_grad(x[0], x[1], stride_, groups_);
   }
 
   std::tuple<Tensor, Tensor> forward(const Operands& x, at::IntArrayRef padding) const override {
@@ -36,8 +37,8 @@ class ConvKernel final : public StencilKernel {
 
   Operands backward(const Tensor& out_grad, const Operands& x, const Tensor&,
                     at::IntArrayRef padding, std::array<bool, 3> wanted) const override {
-    const bool by_products =
-        wanted[1] && !c10::GradMode::is_enabled() && suits_conv_weight_grad(x[0], x[1], groups_);
+    const bool by_products = wanted[1] && !c10::GradMode::is_enabled() &&
+                             suits_conv_weight_grad(x[0], x[1], stride_, groups_);
     // oneDNN would compute the weight's gradient for the sake of the bias's.
     const std::array stock = {wanted[0], wanted[1] && !by_products, wanted[2] && !by_products};
     auto [tile, weight, bias] =

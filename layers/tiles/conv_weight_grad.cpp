@@ -18,21 +18,23 @@ constexpr int64_t kWindowsInABlock = 512;
 
 }  // namespace
 
-bool suits_conv_weight_grad(const Tensor& x, const Tensor& weight, int64_t groups) {
+bool suits_conv_weight_grad(const Tensor& x, const Tensor& weight, at::IntArrayRef stride,
+                            int64_t groups) {
   static const bool is_faster =
       at::get_cpu_capability() == "AVX2" && chosen_kernels().kernels() != nullptr;
   const auto is_plain = [](const Tensor& one) {
     return one.scalar_type() == at::kFloat && is_plain_cpu_tensor(one) && !has_tangent(one);
   };
   return is_faster && groups == 1 && x.dim() == 4 && is_plain(x) && is_plain(weight) &&
-         x.stride(1) == 1 && x.size(2) * x.size(3) >= kWindowsInABlock / 2;
+         x.stride(1) == 1 &&
+         x.size(2) / stride[0] * (x.size(3) / stride[1]) >= kWindowsInABlock / 2;
 }
 
 Tensor conv_weight_grad(const Tensor& out_grad, const Tensor& x, const Tensor& weight,
                         at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation) {
   const int64_t height = x.size(2), channels = x.size(1), outputs = out_grad.size(3);
   const int64_t reach = dilation[0] * (weight.size(2) - 1) + 1;
-  const int64_t step = (kWindowsInABlock + outputs - 1) / outputs;  // in rows of the output
+  const int64_t step = std::min(out_grad.size(2), (kWindowsInABlock + outputs - 1) / outputs);
   // Some rows of the input, with their padding.
   const Tensor band = at::zeros(
       {(step - 1) * stride[0] + reach, x.size(3) + 2 * padding[1], channels}, x.options());

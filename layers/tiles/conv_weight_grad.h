@@ -7,7 +7,8 @@
 namespace shardwise::detail {
 
 /// Whether `conv_weight_grad` takes this input and weight, and is the faster code for them here.
-bool suits_conv_weight_grad(const at::Tensor& x, const at::Tensor& weight, int64_t groups);
+bool suits_conv_weight_grad(const at::Tensor& x, const at::Tensor& weight, at::IntArrayRef stride,
+                            int64_t groups);
 
 /// It has the strides of `weight`, and no derivative.
 at::Tensor conv_weight_grad(const at::Tensor& out_grad, const at::Tensor& x,

@@ -78,10 +78,10 @@ void require_contiguous(const Split& split) {
 }
 
 Halo::Halo(Split split, const std::vector<IndexRange>& wanted, Border border,
-           const at::Scalar& fill, std::string about)
+           const at::Scalar& fill, const std::string& about)
     : split_(std::move(split)),
       fill_(fill),
-      about_(concat("partition ", split_.partition, ", ", std::move(about))),
+      about_(concat("partition ", split_.partition, ", ", about)),
       length_(wanted[split_.group.rank()].count) {
   const int self = split_.group.rank();
   const int ranks = split_.group.size();

@@ -21,7 +21,7 @@ class Halo : public std::enable_shared_from_this<Halo> {
   /// `wanted` has a range for each rank. `fill` is the value of a constant border. The ranks
   /// compare `about`, which must cover all that decides the ranges and the border.
   Halo(Split split, const std::vector<IndexRange>& wanted, Border border, const at::Scalar& fill,
-       std::string about);
+       const std::string& about);
 
   /// What the other ranks hold of this rank's range. All ranks call it.
   at::Tensor exchange(const at::Tensor& x) const;

@@ -14,7 +14,7 @@ constexpr int64_t kTileKeys = 240;
 
 /// Cuts matrices from memory that the thread keeps. The matmul kernels use `scratch_floats`.
 template <size_t kCount>
-std::array<FloatRows, kCount> thread_matrices(
+std::array<StridedRows, kCount> thread_matrices(
     const std::array<std::pair<int64_t, int64_t>, kCount>& shapes) {
   const auto padded = [](int64_t width) { return (width + 15) / 16 * 16; };
   int64_t needed = 16;
@@ -22,7 +22,7 @@ std::array<FloatRows, kCount> thread_matrices(
   thread_local std::vector<float> memory;
   if (std::ssize(memory) < needed) memory.resize(needed);
   float* next = memory.data() + (16 - reinterpret_cast<uintptr_t>(memory.data()) / 4 % 16) % 16;
-  std::array<FloatRows, kCount> matrices{};
+  std::array<StridedRows, kCount> matrices{};
   for (size_t i = 0; i < kCount; ++i) {
     matrices[i] = {next, padded(shapes[i].second)};
     next = matrices[i][shapes[i].first];
@@ -30,7 +30,7 @@ std::array<FloatRows, kCount> thread_matrices(
   return matrices;
 }
 
-void scale_queries(const FlashProblem& x, FloatRows scaled) {
+void scale_queries(const FlashProblem& x, StridedRows scaled) {
   for (int64_t row = 0; row < x.queries; ++row) {
     std::transform(x.q[row], x.q[row] + x.width, scaled[row],
                    [scale = x.scale](float value) { return value * scale; });

@@ -7,7 +7,7 @@
 namespace shardwise::detail {
 
 /// Rows of floats, `stride` apart.
-struct FloatRows {
+struct StridedRows {
   float* data;
   int64_t stride;
 
@@ -32,14 +32,14 @@ struct FlashProblem {
   int64_t width;
   int64_t value_width;
   float scale;
-  FloatRows q, out;  // from the first query on
-  FloatRows k, v;    // from position 0 on
+  StridedRows q, out;  // from the first query on
+  StridedRows k, v;    // from position 0 on
   float* logsumexp;
 };
 
 /// Each is laid out like the tensor whose gradient it is.
 struct FlashGradients {
-  FloatRows out, q, k, v;
+  StridedRows out, q, k, v;
 };
 
 // Both run on the calling thread.

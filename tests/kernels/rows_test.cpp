@@ -110,7 +110,7 @@ TEST(AttentionKernel, AnyShapeAndWindowMatchesFloat64) {
 
 /// The output, and then the gradients of q, k and v, whose rows are `kRow` apart.
 constexpr int64_t kRow = 24;
-std::array<std::vector<double>, 4> exact_flash(const FlashProblem& x, FloatRows upstream) {
+std::array<std::vector<double>, 4> exact_flash(const FlashProblem& x, StridedRows upstream) {
   std::array<std::vector<double>, 4> all;
   all.fill(std::vector<double>((x.position + x.queries + x.keys) * kRow));
   auto& [out, dq, dk, dv] = all;
@@ -156,7 +156,7 @@ TEST(FlashAttentionKernel, AnyShapeAndWindowMatchesFloat64) {
       for (int i = 0; i < 4; ++i) given[i] = normal_values(values, i);
       found.fill(std::vector<float>(values));
       std::vector<float> logsumexp(queries);
-      const auto rows = [](std::vector<float>& all) { return FloatRows{all.data(), kRow}; };
+      const auto rows = [](std::vector<float>& all) { return StridedRows{all.data(), kRow}; };
       const FlashProblem problem{queries,        position,        first_key,      keys,
                                  causal,         window,          up_to(kRow),    up_to(kRow),
                                  0.3F,           rows(given[1]),  rows(found[0]), rows(given[2]),

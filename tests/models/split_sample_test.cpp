@@ -72,7 +72,7 @@ TEST(SplitSample, AnyConfigTrainsClipsAndResumesAsInOneProcess) {
     const sw::ProcessGroupManager groups(test_layout(round.layout));
     const auto step = [&](models::CausalLM& model, const auto&) {
       if (groups.pipeline().size() > 1 || index % 3 == 0) return model->forward_backward(batches);
-      const Tensor loss = model->loss(batches[0].ids, batches[0].targets);
+      Tensor loss = model->loss(batches[0].ids, batches[0].targets);
       loss.backward();
       return loss;
     };

@@ -134,15 +134,18 @@ TEST_P(Experts, GradientsDoNotGrowWithTheRanksAndUnusedOnesAreZero) {
 }
 
 TEST_P(Experts, AFunctionMayReturnANewTensorForNoRows) {
-  const Tensor x = random_tensor({2, 3}, rank).requires_grad_();
-  const Tensor ones = torch::ones({2, 1}, doubles());
-  sw::route_to_experts(x, ones.to(torch::kLong) - 1, ones, size, group,
-                       [](const Tensor& rows, auto&) {
-                         return rows.size(0) > 0 ? 2 * rows : torch::empty({0, 3}, rows.options());
-                       })
-      .sum()
-      .backward();
-  EXPECT_CLOSE(x.grad(), torch::full_like(x, 2));
+  for (const bool input_learns : {true, false}) {
+    const Tensor x = torch::ones({2, 3}, doubles()).requires_grad_(input_learns);
+    const Tensor ones = torch::ones({2, 1}, doubles()), factor = values(2).requires_grad_();
+    const auto first_expert = [&](const Tensor& rows, const sw::Partition&) {
+      return rows.size(0) > 0 ? factor * rows : torch::empty({0, 3}, rows.options());
+    };
+    sw::route_to_experts(x, ones.to(torch::kLong) - 1, ones, size, group, first_expert)
+        .sum()
+        .backward();
+    EXPECT_TRUE(!input_learns || is_close(x.grad(), torch::full_like(x, 2)));
+    EXPECT_TRUE(rank > 0 || is_close(factor.grad(), values(6 * size)));
+  }
 }
 
 TEST_P(Experts, TheBalancingLossIsTheWholeBatchs) {

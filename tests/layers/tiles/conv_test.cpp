@@ -166,7 +166,7 @@ sw::Placement even_tiles(int64_t height, int64_t width) {
 TEST(Convolution, FloatsAndAutocastAreRightAtRealWidths) {
   const auto options = nn::Conv2dOptions(32, 48, 3).stride(2).padding(1);
   const auto device = doubles().device();
-  const sw::Placement tiles = even_tiles(37, 30);
+  const sw::Placement tiles = even_tiles(75, 70);
   for (const bool autocasts : {false, true}) {
     torch::manual_seed(0);
     nn::Conv2d stock(options);
@@ -174,7 +174,7 @@ TEST(Convolution, FloatsAndAutocastAreRightAtRealWidths) {
     sw::Conv2d ours(options, tile_groups().group("tiles"));
     stock->to(device, torch::kDouble);
     ours->to(device);
-    const Tensor whole = random_tensor({2, 32, 37, 30}, 1).requires_grad_();
+    const Tensor whole = random_tensor({2, 32, 75, 70}, 1).requires_grad_();
     const Tensor expected = stock(whole);
     const Tensor upstream = random_tensor(expected.sizes(), 2);
     expected.backward(upstream);
