@@ -37,6 +37,12 @@ class Runner {
     if (settings.has_task("finetune")) plan_training();
     model_ = sw::models::from_pretrained(settings.folder, groups_, settings.options);
     for (const std::string& note : lm::notes_on(model_->config, settings)) print_note(note);
+    if (const int used = model_->tensor.size() * model_->pipeline.size() * model_->context.size();
+        used < groups_.model().size()) {
+      print_note(
+          "the ranks of an axis under the layout's `axes` all do the same work; --context-group "
+          "makes them split each sequence");
+    }
     settings_.window = std::min(settings.window, model_->config.context);
     torch::manual_seed(settings.seed);
   }

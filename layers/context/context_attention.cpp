@@ -47,7 +47,8 @@ void check_attention_arguments(const Qkv& x, const Split& tokens, const Attentio
   require(q.size(3) > 0, "the heads of q have the width 0");
   require(options.window == 0 || (options.window > 0 && options.causal), "the window is ",
           options.window, "; give 0 for none, or a length for causal attention");
-  require(std::isfinite(options.scale.value_or(0)), "the scale is not finite");
+  const double scale = options.scale.value_or(1);
+  require(scale > 0 && std::isfinite(scale), "the scale is ", scale, "; give a number above 0");
   Split along_tokens = tokens;
   along_tokens.dim = 2;
   try {
@@ -64,10 +65,11 @@ int64_t agree_on_attention(const Qkv& x, const Split& tokens, const AttentionOpt
     check_attention_arguments(x, tokens, options);
     describe_shard(call, x.q, 2);
     describe_partition(call, tokens.partition);
-    for (const Partition& part : tokens.segment_partitions) describe_partition(call, part);
+
     call.signature.contents = concat(
         x.k.size(1), " key heads", options.causal ? ", causal" : "", ", window ", options.window,
-        options.scale ? concat(", scale ", *options.scale) : "", learns ? "" : ", no gradient");
+        options.scale ? concat(", scale ", *options.scale) : "", learns ? "" : ", no gradient",
+        tokens.segment_partitions.empty() ? "" : ", stripes " + join(tokens.segment_partitions));
     return std::ranges::max(gather_number(call, at::get_num_threads()));
   });
 }

@@ -182,6 +182,9 @@ at::Tensor load_balancing_loss(const at::Tensor& probabilities, const at::Tensor
     detail::require(probabilities.dim() == 2 && probabilities.is_floating_point(),
                     "`probabilities` is ", probabilities.dtype(), " ", probabilities.sizes(),
                     "; give floats as [tokens, experts]");
+    // A GPU would have to stop for this check.
+    detail::require(!probabilities.is_cpu() || !probabilities.lt(0).any().item<bool>(),
+                    "a probability is below 0; give the softmax of the router's logits");
     detail::check_choices(choices, probabilities.size(0));
     detail::check_indices(choices, probabilities.size(1), "expert");
   } catch (const detail::InvalidArgument& invalid) {

@@ -174,7 +174,6 @@ Tensor Halo::fold(const Tensor& gradient) const {
 
 at::Tensor halo_exchange(const at::Tensor& x, const Split& split, int64_t before, int64_t after,
                          bool periodic) {
-  const detail::CallScope note(detail::gradient_note(x));
   Split checked = split;
   try {
     detail::check_tensor(x);
@@ -198,6 +197,7 @@ at::Tensor halo_exchange(const at::Tensor& x, const Split& split, int64_t before
   const auto halo = std::make_shared<detail::Halo>(
       checked, wanted, periodic ? detail::Border::Periodic : detail::Border::Constant, 0,
       detail::concat(before, " before, ", after, " after", periodic ? ", periodic" : ""));
+  const detail::CallScope note(detail::gradient_note(x));
   return halo->extend(x);
 }
 

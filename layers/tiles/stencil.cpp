@@ -156,14 +156,16 @@ Placement checked_tiles(const Tensor& x, const Placement& placement) try {
   require(x.dim() > kLeadingDims, "the input is ", x.sizes(), "; give [N, C, ...]");
   return checked_placement(placement, x.sizes(), "the input");
 } catch (const ConfigError& error) {
-  throw InvalidArgument(error.what());
+  throw InvalidArgument(concat(error.what(), ". After a layer that changes the size, give that ",
+                               "layer's output_placement"));
 }
 
 void fail_on_tiles(const Placement& placement, int64_t dims, const std::string& problem) {
   const auto first = std::ranges::find_if(placement, [&](const Split& split) {
     return split.group.size() > 1 && split.dim + (split.dim < 0 ? dims : 0) >= kLeadingDims;
   });
-  (first == placement.end() ? Group() : first->group).communicator().fail_call("forward", problem);
+  if (first == placement.end()) throw Error(concat(CallScope::current(), ": ", problem));
+  first->group.communicator().fail_call("forward", problem);
 }
 
 Placement Stencil::output_placement(const Placement& placement, const std::string& layer) const
@@ -196,7 +198,6 @@ Tensor Stencil::apply(const StencilKernel::Operands& x, const Placement& placeme
   const auto& [tile, weight, bias] = x;
   const int64_t dims = kLeadingDims + std::ssize(windows);
   const auto call = c10::make_intrusive<StencilCall>();
-  const CallScope note(gradient_note(tile));
   try {
     check_tensor(tile);
     require(tile.dim() == dims, "the input is ", tile.sizes(), "; give ", dims,
@@ -218,6 +219,7 @@ Tensor Stencil::apply(const StencilKernel::Operands& x, const Placement& placeme
     return std::get<0>(kernel->forward(x, call->padding));
   }
   call->kernel = std::move(kernel);
+  const CallScope note(gradient_note(tile));
   const auto optional = [](const Tensor& one) {
     return one.defined() ? std::optional(one) : std::nullopt;
   };

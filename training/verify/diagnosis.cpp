@@ -65,9 +65,10 @@ std::string GradientDiagnosis::explain_scale(double scale) const {
   const std::string size =
       scale > 1 ? rounded(scale) + " times too large" : rounded(1 / scale) + " times too small";
   if (!summed_twice.empty()) {
-    return concat(size, ": summed twice over ", join(summed_twice, " or "),
-                  ". If all ranks do the same with the result, use reduce_from and gather_from, "
-                  "not their _with_grad forms, and no SharedWeights or second copy_to");
+    return concat(
+        size, ": summed twice over ", join(summed_twice, " or "),
+        ". If all ranks do the same with the result, use reduce_from and gather_from, "
+        "not their _with_grad forms, and no SharedWeights, share_weights or second copy_to");
   }
   std::vector<std::string> causes;
   if (!not_summed.empty()) {
@@ -110,7 +111,8 @@ std::string GradientDiagnosis::problem(const ModelTensor& parameter, const Tenso
     return concat("differs between ranks: needs copy_to or SharedWeights over ",
                   join(uneven, " and "),
                   norm(summed - expected) <= allowed ? " (the ranks' sum is right)"
-                                                     : ", here or on a tensor made from it");
+                                                     : ", here or on a tensor made from it",
+                  ". share_weights does that for a whole model");
   }
   if (!whole.defined() || size == 0) return "has a gradient, but none in one process";
   const double scale = total(found * expected, replicas) / (size * size);

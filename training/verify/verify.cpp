@@ -264,7 +264,8 @@ class Verification {
     return "the forward pass depends on the layout. Look for a missing sum, a plain mean over "
            "unequal parts (sw::mean), a fused layer without `segments`, stock batch statistics "
            "(sw::SyncBatchNorm), stock dropout, or an sw::Dropout that is not told every split "
-           "(sw::DropoutScope)";
+           "(sw::DropoutScope). With split tokens or tiles, also look for a mean over the wrong "
+           "group, or an input that is not cut as the layers are told";
   }
 
   void compare_gradients() {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <torch/nn/cloneable.h>
-#include <torch/nn/modules/common.h>
 #include <torch/nn/options/pooling.h>
 
 #include "shardwise/layers/tile_holder.h"
@@ -28,16 +27,14 @@ class MaxPoolImpl : public torch::nn::Cloneable<MaxPoolImpl<D>> {
   void pretty_print(std::ostream& stream) const override;
 
   /// This rank's tile of the output. `placement` says which tile of `[N, C, ...]` the input is. All
-  /// ranks call it, even with an empty tile.
-  at::Tensor forward(const at::Tensor& x, const Placement& placement = {});
+  /// ranks call it, even with an empty tile. The placement has no default, since without a group
+  /// the layer could not notice that it was forgotten.
+  at::Tensor forward(const at::Tensor& x, const Placement& placement);
   /// Which tile of the output each rank gets, by the same rule as for a convolution.
   Placement output_placement(const Placement& placement) const;
 
   /// What the layer was made with.
   torch::nn::MaxPoolOptions<D> options;
-
- protected:
-  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(Placement())})
 };
 
 extern template class MaxPoolImpl<1>;

@@ -15,8 +15,13 @@ class TileHolder : public torch::nn::ModuleHolder<Contained> {
   /// From the module's arguments, a `shared_ptr` to one, or `nullptr` for an empty holder.
   using torch::nn::ModuleHolder<Contained>::ModuleHolder;
   /// Calls `forward`. Unlike the stock holder's operator, it accepts a placement written in braces.
-  at::Tensor operator()(const at::Tensor& x, const Placement& placement = {}) {
+  at::Tensor operator()(const at::Tensor& x, const Placement& placement) {
     return this->impl_->forward(x, placement);
+  }
+  /// For a layer that can tell that its input is whole.
+  template <typename Layer = Contained>
+  at::Tensor operator()(const at::Tensor& x) {
+    return static_cast<Layer&>(*this->impl_).forward(x);
   }
 };
 

@@ -148,6 +148,7 @@ TEST_P(ContextAttention, BadArgumentsAreNamed) {
   EXPECT_THAT(refusal(x, x.to(torch::kFloat), {}), Mentions("one floating dtype"));
   EXPECT_THAT(refusal(x.slice(2, 1), x.slice(2, 1), {}), Mentions("a length of 2", "has 1"));
   EXPECT_THAT(refusal(x, x, {.causal = false, .window = 2}), Mentions("window is 2"));
+  EXPECT_THAT(refusal(x, x, {.scale = 0}), Mentions("scale is 0"));
   const Tensor out = sw::context_parallel_attention(x, x, x, tokens, {.window = 1});
   EXPECT_THAT(
       error_of<std::exception>([&] { torch::autograd::grad({out.sum()}, {x}, {}, true, true); }),

@@ -183,6 +183,8 @@ TEST_P(Experts, MistakesAreNamed) {
   EXPECT_THAT(refusal(x, choices.repeat({1, 2}), 2), Mentions("`weights` is [2, 1]"));
   EXPECT_THAT(refusal(x.unsqueeze(2), choices, 2), Mentions("flatten"));
   EXPECT_THAT(refusal(x, choices, 2, [](auto&, auto&) { return Tensor(); }), Mentions("no tensor"));
+  EXPECT_THAT(error_of<sw::Error>([&] { sw::load_balancing_loss(-x.abs().cpu(), choices, group); }),
+              Mentions("softmax"));
   sw::ExpertLinear layer(3 * size, nn::LinearOptions(3, 3), group);
   layer->to(x.device(), torch::kDouble);
   EXPECT_THAT(

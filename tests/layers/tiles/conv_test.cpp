@@ -232,6 +232,8 @@ TEST(Convolution, MistakesAreNamed) {
       Mentions("stride"));
   EXPECT_THAT(error_of<sw::ConfigError>([] { sw::MaxPool2d(nn::MaxPool2dOptions(3).padding(2)); }),
               Mentions("half the kernel"));
+  EXPECT_THAT(error_of<sw::Error>([&] { conv(random_tensor({1, 2, 99, 9}, 1), even_tiles(8, 8)); }),
+              Mentions("output_placement"));
   if (group.size() == 1) return;
   const sw::Partition eight = sw::Partition::even(8, group.size());
   EXPECT_THAT(refusal({1, 2, 8, 8}, {}), Mentions("sums its gradients over 'tiles'", "replicated"));
