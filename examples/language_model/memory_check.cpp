@@ -14,7 +14,7 @@ namespace {
 /// The estimate is meant to be within this share of the truth.
 constexpr double kEstimateError = 0.15;
 /// On the CPU: the code and buffers that training first touches, and the gaps between tensors.
-constexpr double kRuntimeBytes = 90e6;
+constexpr double kRuntimeBytes = 60e6;
 constexpr double kGapShare = 0.02;
 
 /// A figure in kB from a file of /proc, in bytes.
