@@ -15,8 +15,6 @@ namespace {
 
 using at::Tensor;
 
-constexpr int64_t kMaxHalo = int64_t{1} << 20;
-
 Tensor new_tile(const Tensor& like, int64_t dim, int64_t length) {
   return at::empty(with_length(like.sizes(), dim, length),
                    like.options().memory_format(format_of(like)));

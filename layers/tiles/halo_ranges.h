@@ -8,6 +8,9 @@
 // rank's part of a dimension starts, and then the dimension's length.
 namespace shardwise::detail {
 
+/// The widest halo, and the largest kernel size, stride, dilation and padding.
+constexpr int64_t kMaxHalo = int64_t{1} << 20;
+
 /// What lies past the ends of a dimension.
 enum class Border { Constant, Periodic, Reflect, Replicate };
 

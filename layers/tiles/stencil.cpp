@@ -105,6 +105,19 @@ std::vector<int64_t> bounds_of_outputs(const SlidingWindow& window, const Split&
   return bounds;
 }
 
+/// Checks that each dimension after the channels is split at most once, into contiguous tiles.
+void check_tiled_dims(const Placement& placement, int64_t dims) {
+  const std::vector<int64_t> any_shape(dims);
+  std::vector<bool> is_split(dims);
+  for (const Split& split : placement) {
+    const int64_t dim = wrap_dim(split.dim, any_shape);
+    if (dim < kLeadingDims) continue;
+    require_contiguous(split);
+    require(!is_split[dim], "dim ", dim, " is split twice; split it once, over a named group");
+    is_split[dim] = true;
+  }
+}
+
 /// The splits of the dimensions that a window slides over, and then splits over a group of one for
 /// those of them that are whole.
 Placement splits_to_slide_over(const Tensor& x, Placement placement) {
@@ -141,13 +154,12 @@ void plan_dimension(StencilCall& call, const Stencil& stencil, const Split& spli
 }  // namespace
 
 void check_windows(const std::vector<SlidingWindow>& windows, const std::string& layer) {
-  constexpr int64_t kMaxSize = int64_t{1} << 20;
   for (const SlidingWindow& one : windows) {
     if (std::min({one.kernel, one.stride, one.dilation}) >= 1 && one.before >= 0 &&
-        std::max({one.kernel, one.stride, one.dilation, one.before}) <= kMaxSize)
+        std::max({one.kernel, one.stride, one.dilation, one.before}) <= kMaxHalo)
       continue;
     throw ConfigError(concat(layer, ": give a kernel size, stride and dilation from 1, and a ",
-                             "padding from 0, up to ", kMaxSize));
+                             "padding from 0, up to ", kMaxHalo));
   }
 }
 
@@ -172,13 +184,10 @@ Placement Stencil::output_placement(const Placement& placement, const std::strin
     try {
   Placement result = placement;
   const std::vector<int64_t> any_shape(kLeadingDims + windows.size());
-  std::vector<bool> is_split(any_shape.size());
+  check_tiled_dims(placement, std::ssize(any_shape));
   for (Split& split : result) {
     const int64_t dim = wrap_dim(split.dim, any_shape);
     if (dim < kLeadingDims) continue;
-    require_contiguous(split);
-    require(!is_split[dim], "dim ", dim, " is split twice; split it once, over a named group");
-    is_split[dim] = true;
     const std::vector<int64_t> bounds = bounds_of_outputs(windows[dim - kLeadingDims], split);
     std::vector<int64_t> sizes(bounds.size() - 1);
     for (size_t rank = 0; rank < sizes.size(); ++rank)
@@ -188,7 +197,6 @@ Placement Stencil::output_placement(const Placement& placement, const std::strin
   }
   return result;
 } catch (const InvalidArgument& invalid) {
-  if (layer.empty()) throw;
   throw Error(concat(layer, ": ", invalid.what()));
 }
 
@@ -203,7 +211,7 @@ Tensor Stencil::apply(const StencilKernel::Operands& x, const Placement& placeme
     require(tile.dim() == dims, "the input is ", tile.sizes(), "; give ", dims,
             " dimensions, with the samples first, even for one sample");
     const Placement checked = checked_tiles(tile, placement);
-    output_placement(checked, "");  // for its checks
+    check_tiled_dims(checked, dims);
     check(checked);
     call->padding.resize(windows.size());
     call->out_shape = tile.sizes().vec();
