@@ -185,8 +185,7 @@ struct ContextAttention : torch::autograd::Function<ContextAttention> {
 
 at::Tensor context_parallel_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                                       const Split& tokens, const AttentionOptions& options) {
-  const auto cast = [](const at::Tensor& x) { return x.defined() ? detail::autocast(x) : x; };
-  const detail::Qkv x{cast(q), cast(k), cast(v)};
+  const detail::Qkv x{detail::autocast(q), detail::autocast(k), detail::autocast(v)};
   const detail::TraceSpan span(detail::kAttentionName, tokens.group.name(), detail::value_bytes(q));
   const int64_t threads = detail::agree_on_attention(x, tokens, options);
   const detail::CallScope caller(detail::kAttentionName);

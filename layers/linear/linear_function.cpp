@@ -199,8 +199,7 @@ Tensor run_linear_function(const Tensor& x, const LinearOperands& operands,
   // weight that is split over `data` is cast once it is whole.
   const std::array<Tensor, kCall> tensors = {
       autocast(x), operands.data_shard ? operands.weight : autocast(operands.weight),
-      operands.bias.defined() ? autocast(operands.bias) : Tensor(), operands.lora_a,
-      operands.lora_b};
+      autocast(operands.bias), operands.lora_a, operands.lora_b};
   const auto call = c10::make_intrusive<LinearCall>();
   call->input = std::move(input);
   call->sums = sums;

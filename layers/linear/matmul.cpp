@@ -80,7 +80,7 @@ Tensor forward_matmul(const Tensor& x, const Tensor& weight, const Tensor& bias)
   const Tensor rows = as_rows(autocast(x));
   const Tensor cast_weight = autocast(weight);
   const Tensor columns = cast_weight.t();
-  const Tensor offsets = bias.defined() ? autocast(bias) : bias;
+  const Tensor offsets = autocast(bias);
   if (suits_cpu_matmul(rows, columns, offsets, rows.scalar_type())) {
     return from_rows(new_cpu_product(rows, columns, offsets, rows.scalar_type()), x);
   }

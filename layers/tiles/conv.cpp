@@ -163,10 +163,8 @@ Placement ConvImpl<D>::output_placement(const Placement& placement) const {
 template <size_t D>
 at::Tensor ConvImpl<D>::forward(const at::Tensor& x, const Placement& placement) {
   const detail::LayerScope scope(label(), group_, x);
-  const auto cast = [](const at::Tensor& one) {
-    return one.defined() ? detail::autocast(one) : one;
-  };
-  const detail::StencilKernel::Operands operands = {cast(x), cast(this->weight), cast(this->bias)};
+  const detail::StencilKernel::Operands operands = {
+      detail::autocast(x), detail::autocast(this->weight), detail::autocast(this->bias)};
   const auto& given = this->options;
   const auto check = [&](const Placement& checked) {
     detail::require_on_this_stage(this->weight);
