@@ -82,6 +82,12 @@ Tensor DataShard::gather_for_backward(const Tensor& shard) {
   return gather_in_order(shard, kBackward);
 }
 
+Tensor DataShard::kept_or_gathered(const Tensor& kept, const Tensor& shard, at::ScalarType dtype) {
+  if (kept.defined() && !needs_grad(shard)) return kept;
+  const Tensor whole = gather_for_backward(shard);
+  return whole.is_floating_point() ? whole.to(dtype) : whole;  // as autocast did
+}
+
 Tensor DataShard::gather_in_order(const Tensor& shard, Pass pass) {
   if (!split_.group.communicator().overlaps() || needs_grad(shard)) return gather(shard);
   GatherOrder& order = *order_;

@@ -36,7 +36,11 @@ class DataShard : public std::enable_shared_from_this<DataShard> {
   /// The whole weight for a layer's forward pass. It is differentiable if `shard` needs a gradient.
   at::Tensor gather_for_forward(const at::Tensor& shard);
   at::Tensor gather_for_backward(const at::Tensor& shard);
-  /// The same for any tensor with this split, and without a part in the order of gathers.
+  /// The whole weight for an input's gradient in `dtype`: `kept` from forward, which may be
+  /// undefined, or else a new gather.
+  at::Tensor kept_or_gathered(const at::Tensor& kept, const at::Tensor& shard,
+                              at::ScalarType dtype);
+  /// Gathers any tensor with this split, and without a part in the order of gathers.
   at::Tensor gather(const at::Tensor& shard) const;
   /// This rank's rows of the mean of the ranks' whole gradients.
   Future reduce_scatter(const at::Tensor& gradient) const;

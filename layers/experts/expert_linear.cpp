@@ -13,6 +13,7 @@
 #include "parallel/collectives/arguments.h"
 #include "parallel/groups/communicator.h"
 #include "shardwise/layers/experts.h"
+#include "util/require.h"
 
 namespace shardwise {
 namespace detail {
@@ -39,11 +40,10 @@ struct ExpertSizes {
 
 /// All that one call of the function has besides its differentiable tensors.
 struct ExpertCall : torch::CustomClassHolder, ExpertSizes {
-  bool has_bias = false;
   Tensor scales;
   std::shared_ptr<DataShard> data_shard;
   at::ScalarType weight_grad_dtype = at::kFloat;
-  at::ScalarType bias_grad_dtype = at::kFloat;
+  std::optional<at::ScalarType> bias_grad_dtype;  // empty without a bias
   std::string caller = CallScope::current();
   std::shared_ptr<WeightGradQueue> queue;  // null unless the weight's gradient may go through one
   Tensor queued_weight;
@@ -101,10 +101,10 @@ struct ExpertLinearFunction : torch::autograd::Function<ExpertLinearFunction> {
     if (context->needs_input_grad(kInput)) results[kInput] = input_grad(*call, output_grad, saved);
     if (context->needs_input_grad(kWeight))
       results[kWeight] = weight_grad(call, output_grad, saved);
-    if (call->has_bias && context->needs_input_grad(kBias)) {
-      variable_list sums = {output_grad.flatten().slice(0, 0, 0).to(call->bias_grad_dtype)};
+    if (const auto dtype = call->bias_grad_dtype; dtype && context->needs_input_grad(kBias)) {
+      variable_list sums = {output_grad.flatten().slice(0, 0, 0).to(*dtype)};
       for (const Tensor& part : call->by_rows(output_grad))
-        sums.push_back(part.sum(0, false, call->bias_grad_dtype));
+        sums.push_back(part.sum(0, false, dtype));
       results[kBias] = at::cat(sums);
     }
     return results;
@@ -113,11 +113,9 @@ struct ExpertLinearFunction : torch::autograd::Function<ExpertLinearFunction> {
   static Tensor input_grad(const ExpertCall& call, const Tensor& output_grad,
                            const variable_list& saved) {
     Tensor weight = saved[kSavedWeight];
-    if (call.data_shard) {
-      const bool is_kept = saved[kWholeWeight].defined() && !c10::GradMode::is_enabled();
-      weight = is_kept ? saved[kWholeWeight] : call.data_shard->gather_for_backward(weight);
-      if (weight.is_floating_point()) weight = weight.to(output_grad.dtype());  // as autocast did
-    }
+    if (call.data_shard)
+      weight =
+          call.data_shard->kept_or_gathered(saved[kWholeWeight], weight, output_grad.scalar_type());
     variable_list upstream = call.by_rows(output_grad);
     const variable_list weights = call.by_weights(weight),
                         scales = call.by_weights(saved[kWholeScales]);
@@ -241,7 +239,6 @@ at::Tensor ExpertLinearImpl::forward(const at::Tensor& rows, const Partition& by
   const at::Tensor matrix = call->data_shard ? weight : detail::autocast(weight);
   const auto offsets = bias.defined() ? std::optional(bias.to(product)) : std::nullopt;
   call->weight_grad_dtype = detail::gradient_dtype(matrix);
-  call->has_bias = bias.defined();
   if (offsets) call->bias_grad_dtype = detail::gradient_dtype(*offsets);
   if (!call->data_shard) call->queue = detail::WeightGradQueue::current_for(weight);
   if (call->queue) call->queued_weight = weight;

@@ -14,6 +14,7 @@
 #include "shardwise/layers/experts.h"
 #include "shardwise/parallel/collectives.h"
 #include "shardwise/parallel/losses.h"
+#include "util/require.h"
 
 namespace shardwise {
 namespace detail {
@@ -132,7 +133,8 @@ at::Tensor route_to_experts(const at::Tensor& x, const at::Tensor& choices,
   const detail::TraceSpan span(detail::kRouteName, group.name(), detail::value_bytes(x));
   at::Tensor on_host;
   const auto chosen = group.communicator().run(detail::kRouteName, 0, [&](auto& call) {
-    detail::check_expert_count(expert_count);
+    detail::require(expert_count >= 1 && expert_count <= detail::kMaxExperts, "there are ",
+                    expert_count, " experts; give 1 to ", detail::kMaxExperts);
     detail::describe_shard(call, x, 0);
     require(x.dim() == 2, "`x` is ", x.sizes(), "; flatten it to [tokens, width]");
     detail::check_choices(choices, x.size(0));

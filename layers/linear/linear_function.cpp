@@ -86,9 +86,7 @@ Tensor gather_and_multiply(const Tensor& x, const ReadyOperands& operands,
 Tensor whole_weight(const LinearCall& call, const variable_list& saved) {
   const Tensor& weight = saved[kSavedWeight];
   if (!call.data_shard) return weight;
-  if (saved[kWholeWeight].defined() && !needs_grad(weight)) return saved[kWholeWeight];
-  const Tensor whole = call.data_shard->gather_for_backward(weight);
-  return whole.is_floating_point() ? whole.to(call.dtype) : whole;  // as autocast did
+  return call.data_shard->kept_or_gathered(saved[kWholeWeight], weight, call.dtype);
 }
 
 struct LinearFunction : torch::autograd::Function<LinearFunction> {
