@@ -2,6 +2,7 @@
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include "kernels/matmul_problem.h"
 #include "launch/chosen_kernels.h"
 #include "layers/cpu_operator.h"
 #include "shardwise/errors.h"
@@ -10,13 +11,9 @@
 namespace shardwise::detail {
 
 /// The rows of a float32 CPU matrix.
-struct FloatRows {
+struct FloatRows : StridedRows {
   explicit FloatRows(const at::Tensor& x)
-      : data(reinterpret_cast<float*>(kernel_bytes(x))), stride(x.stride(0)) {}
-  float* operator[](int64_t row) const { return data + row * stride; }
-
-  float* data;
-  int64_t stride;
+      : StridedRows{reinterpret_cast<float*>(kernel_bytes(x)), x.stride(0)} {}
 };
 
 /// One call of `shardwise::inference`. It checks the matrices, and switches off autograd and

@@ -11,7 +11,7 @@ constexpr int64_t kMaxUnpackedQueries = 16;
 constexpr int64_t kValueRows = 32;
 
 MatrixView rows_of(const float* data, int64_t stride) {
-  return {reinterpret_cast<std::byte*>(const_cast<float*>(data)), Element::Float, stride, 1};
+  return StridedRows{const_cast<float*>(data), stride}.matrix();
 }
 
 }  // namespace

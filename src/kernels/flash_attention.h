@@ -6,18 +6,6 @@
 // at a time, and backward computes them again from each query's logsumexp.
 namespace shardwise::detail {
 
-/// Rows of floats, `stride` apart.
-struct StridedRows {
-  float* data;
-  int64_t stride;
-
-  float* operator[](int64_t row) const { return data + row * stride; }
-  /// From that row on.
-  MatrixView matrix(int64_t row = 0) const {
-    return {reinterpret_cast<std::byte*>((*this)[row]), Element::Float, stride, 1};
-  }
-};
-
 /// A problem is fastest with about this many queries.
 constexpr int64_t kFlashQueries = 240;
 

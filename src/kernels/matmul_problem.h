@@ -26,6 +26,18 @@ struct MatrixView {
   MatrixView transposed() const { return {data, element, column_stride, row_stride}; }
 };
 
+/// Rows of floats, `stride` apart.
+struct StridedRows {
+  float* data;
+  int64_t stride;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  /// From that row on.
+  MatrixView matrix(int64_t row = 0) const {
+    return {reinterpret_cast<std::byte*>((*this)[row]), Element::Float, stride, 1};
+  }
+};
+
 /// `c = a b + bias`, or `c += a b + bias`, summed in float32 and rounded once.
 ///
 /// Each matrix has a dtype of its own, and only `b` may be int8. One stride of `a`, and one of `b`,
