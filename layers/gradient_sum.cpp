@@ -10,7 +10,7 @@
 #include "layers/gradient_dtype.h"
 #include "layers/weight_grad_queue.h"
 #include "parallel/collectives/sparse_sum.h"
-#include "parallel/groups/communicator_factory.h"
+#include "parallel/groups/communicator.h"
 #include "parallel/sharding/split.h"
 #include "shardwise/errors.h"
 #include "shardwise/layers/label.h"
@@ -32,9 +32,7 @@ struct SumHook {
 
   int copies() const {
     int product = 1;
-    // A subgroup's own `copies()` is always 1.
-    for (const Sum& sum : sums)
-      product *= sum.group.communicator().factory().count_copies(sum.group.ranks());
+    for (const Sum& sum : sums) product *= sum.group.communicator().copies();
     return product;
   }
 

@@ -115,7 +115,7 @@ int64_t Communicator::unsettled(int64_t failed_passes) const {
 
 void Communicator::settle(int64_t failed_passes) {
   settled_failures_ = failed_passes;
-  const bool spans_the_job = copies() > 1 || members().size() == members().job->size;
+  const bool spans_the_job = joins_copies() || members().size() == members().job->size;
   if (spans_the_job && !members().is_duplicate) settle_backward_passes(failed_passes);
 }
 
@@ -123,7 +123,7 @@ void Communicator::settle(int64_t failed_passes) {
 // no such moment, so they do it in each call of a layer. The program's own calls stay free, since
 // it may use one to agree on skipping the step.
 bool Communicator::compares_failures(const CallSignature& signature) const {
-  return copies() == 1 && !members().is_duplicate && !signature.caller.empty();
+  return !joins_copies() && !members().is_duplicate && !signature.caller.empty();
 }
 
 void Communicator::note_failures(CallSignature& signature, int64_t failed_passes) const {

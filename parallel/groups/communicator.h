@@ -175,6 +175,8 @@ class Communicator {
     if (const int64_t failed = failed_backward_passes()) note_failures(signature, failed);
     return signature;
   }
+  /// Whether this is a manager's own group, and spans the copies of the model.
+  bool joins_copies() const { return copies() > 1 && !members().is_subgroup; }
   void note_failures(CallSignature& signature, int64_t failed_passes) const;
   /// Whether the ranks compare their counts of failed passes in this call.
   bool compares_failures(const CallSignature& signature) const;

@@ -62,7 +62,7 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect(
       .check_calls = layout_.check_calls,
       .reduce_in_float32 = layout_.reduce_in_float32 && members.size() > 1,
       .host = host_transport(name, members, shm_region),
-      .copies = members.is_subgroup ? 1 : count_copies(members.ranks),
+      .copies = count_copies(members.ranks),
       .factory = shared_from_this(),
       .counters = std::move(counters)};
   if (nccl_ && !members.is_duplicate) {  // NCCL's calls cannot be ordered independently

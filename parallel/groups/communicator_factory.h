@@ -22,10 +22,6 @@ class CommunicatorFactory : public std::enable_shared_from_this<CommunicatorFact
 
   bool can_share_memory(const Members& members) const;
   std::string reserve_shm(const Members& members) const;
-  /// How many copies of the model these ranks lie in. They span all of `data`, or none of it.
-  int count_copies(const std::vector<int>& ranks) const {
-    return ranks.back() / model_size_ - ranks.front() / model_size_ + 1;
-  }
   /// `shm_region` is empty for a group that cannot share memory.
   std::shared_ptr<Communicator> connect(
       const std::string& name, const Members& members, const std::string& shm_region,
@@ -36,6 +32,10 @@ class CommunicatorFactory : public std::enable_shared_from_this<CommunicatorFact
                                                  const Communicator& parent) const;
 
  private:
+  /// How many copies of the model these ranks lie in. They span all of `data`, or none of it.
+  int count_copies(const std::vector<int>& ranks) const {
+    return ranks.back() / model_size_ - ranks.front() / model_size_ + 1;
+  }
   std::unique_ptr<Transport> host_transport(const std::string& name, const Members& members,
                                             const std::string& shm_region) const;
 
