@@ -19,6 +19,10 @@
 namespace shardwise::models {
 namespace {
 
+double chosen_balancing_weight(const Experts& experts, const ModelOptions& options) {
+  return options.balancing_weight.value_or(experts.balancing_weight);
+}
+
 using at::Tensor;
 
 void check_config(const Config& config, const ModelOptions& options) {
@@ -41,7 +45,7 @@ void check_config(const Config& config, const ModelOptions& options) {
   if (const auto& experts = config.experts) {
     require(experts->hidden > 0 && experts->per_token > 0 && experts->per_token <= experts->count,
             "give the experts a `hidden` of 1 or more, and a `per_token` from 1 to their `count`");
-    const double weight = options.balancing_weight.value_or(experts->balancing_weight);
+    const double weight = chosen_balancing_weight(*experts, options);
     require(weight >= 0 && std::isfinite(weight), "give a `balancing_weight` of 0 or more");
   }
   require(config.experts || (options.expert_group == "tensor" && !options.balancing_weight),
@@ -106,7 +110,7 @@ CausalLMImpl::CausalLMImpl(const Config& config, const ProcessGroupManager& grou
       context(detail::context_group_of(options, groups)),
       groups_(groups) {
   check_config(config, options);
-  const Group owners = detail::expert_group_of(options, groups);
+  const Group owners = detail::expert_group_of(options, context, groups);
   tokens = register_module("tokens",
                            Embedding(torch::nn::EmbeddingOptions(config.vocabulary, config.width)
                                          .padding_idx(config.padding_id)));
@@ -150,7 +154,7 @@ Tensor CausalLMImpl::forward(const Tensor& ids) {
 
 double CausalLMImpl::balancing_weight() const {
   if (!is_training() || !config.experts) return 0;
-  return options.balancing_weight.value_or(config.experts->balancing_weight);
+  return chosen_balancing_weight(*config.experts, options);
 }
 
 Pass CausalLMImpl::start_pass(const Tensor& ids, const Tensor& targets) const {

@@ -26,9 +26,9 @@ Group context_group_of(const ModelOptions& options, const ProcessGroupManager& g
   return context;
 }
 
-Group expert_group_of(const ModelOptions& options, const ProcessGroupManager& groups) {
+Group expert_group_of(const ModelOptions& options, const Group& context,
+                      const ProcessGroupManager& groups) {
   const Group& experts = groups.group(options.expert_group);
-  const Group context = context_group_of(options, groups);
   if (ranks_in_both(experts, groups.tensor()) * ranks_in_both(experts, context) == experts.size())
     return experts;
   throw ConfigError(c10::str("CausalLM: the expert group '", experts.name(), "' has an axis along ",

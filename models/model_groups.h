@@ -6,6 +6,7 @@
 namespace shardwise::models::detail {
 
 Group context_group_of(const ModelOptions& options, const ProcessGroupManager& groups);
-Group expert_group_of(const ModelOptions& options, const ProcessGroupManager& groups);
+Group expert_group_of(const ModelOptions& options, const Group& context,
+                      const ProcessGroupManager& groups);
 
 }  // namespace shardwise::models::detail
