@@ -4,7 +4,6 @@
 #include <ATen/ThreadLocalState.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "parallel/groups/communicator_factory.h"
 #include "transport/call_report.h"
 #include "transport/local_transports.h"
 #include "transport/streams.h"
@@ -40,22 +39,6 @@ std::string Communicator::error_prefix(std::string_view operation,
   const int world_rank = members().ranks[members().rank];
   return concat(operation, caller.empty() ? "" : " in ", caller, " on group '", name(), "' (rank ",
                 world_rank, ")");
-}
-
-std::shared_ptr<Communicator> Communicator::subgroup(const std::vector<int>& ranks,
-                                                     const std::string& purpose) {
-  refuse_forked_child("a call");
-  Members some = members();
-  some.ranks.clear();
-  for (const int rank : ranks) some.ranks.push_back(members().ranks[rank]);
-  some.rank = static_cast<int>(std::ranges::find(ranks, members().rank) - ranks.begin());
-  some.is_subgroup = true;
-  const std::string its_name = concat(purpose, " ", join(some.ranks, "-"), " of ", name());
-  some.key += "/" + its_name;
-  const std::lock_guard lock(subgroups_mutex_);
-  auto& found = subgroups_[its_name];
-  if (!found) found = factory().connect_subgroup(its_name, some, *this);
-  return found;
 }
 
 void Communicator::refuse_forked_child(std::string_view operation) const {

@@ -92,4 +92,21 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect_subgroup(
   return connect(name, members, shm_region, parent.counters());
 }
 
+// It is here so that a communicator can be linked without the factory.
+std::shared_ptr<Communicator> Communicator::subgroup(const std::vector<int>& ranks,
+                                                     const std::string& purpose) {
+  refuse_forked_child("a call");
+  Members some = members();
+  some.ranks.clear();
+  for (const int rank : ranks) some.ranks.push_back(members().ranks[rank]);
+  some.rank = static_cast<int>(std::ranges::find(ranks, members().rank) - ranks.begin());
+  some.is_subgroup = true;
+  const std::string its_name = concat(purpose, " ", join(some.ranks, "-"), " of ", name());
+  some.key += "/" + its_name;
+  const std::lock_guard lock(subgroups_mutex_);
+  auto& found = subgroups_[its_name];
+  if (!found) found = factory().connect_subgroup(its_name, some, *this);
+  return found;
+}
+
 }  // namespace shardwise::detail
