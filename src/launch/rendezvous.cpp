@@ -60,15 +60,20 @@ class Handshake {
       : store_(std::move(store)), info_(std::move(info)), deadline_(info_.timeout_seconds) {}
 
   void run() {
-    if (info_.rank == 0) return open_generation();
-    int64_t generation = std::max<int64_t>(1, store_->add(kCounter, 0));
-    while (!join_generation(generation)) ++generation;
-    if (outcome[0] != kSucceeded) keys->set(concat("finished/", info_.rank), "");
+    if (info_.rank == 0) {
+      open_generation();
+    } else {
+      int64_t generation = std::max<int64_t>(1, store_->add(kCounter, 0));
+      while (!join_generation(generation)) ++generation;
+      if (outcome[0] != kSucceeded) keys->set(concat("finished/", info_.rank), "");
+    }
+    if (outcome[0] == kSucceeded) read_hosts();
   }
 
   StorePtr keys;
   std::shared_ptr<HostRegistry> registry;
   std::string outcome;
+  std::vector<int> hosts;
 
  private:
   static constexpr const char* kCounter = "shardwise/generation";
@@ -147,7 +152,17 @@ class Handshake {
       problem = info_.claim_conflict;
     }
     if (!problem.empty()) keys->compareSet("problem", "", problem);
+    const std::string host =
+        concat(info_.rank, " ", registry ? registry->host_number() : info_.rank, "\n");
+    keys->append("hosts", {host.begin(), host.end()});
     barrier.arrive();
+  }
+
+  void read_hosts() {
+    if (registry && std::ssize(registry->ranks()) == info_.size) return;
+    hosts.resize(info_.size);
+    std::istringstream lines(keys->get_to_str("hosts"));
+    for (int rank = 0; lines >> rank;) lines >> hosts.at(rank);
   }
 
   StorePtr store_;
@@ -172,6 +187,7 @@ Rendezvous::Rendezvous(const StorePtr& store, const RankInfo& info) : info_(info
   job_->rank = info.rank;
   job_->store = handshake->keys;
   job_->registry = handshake->registry;
+  job_->hosts = handshake->hosts;
   job_->detector = std::make_shared<FailureDetector>(info.timeout_seconds, handshake->registry);
   job_->calls = std::make_shared<CallLog>(handshake->registry, info.rank);
   job_->detector->set_call_log(job_->calls);

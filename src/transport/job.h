@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
@@ -30,6 +31,11 @@ struct Job {
   std::shared_ptr<void> store_lease;
   /// The number of ranks.
   int size = 0;
+  /// For each world rank, a number that it shares with the ranks whose memory it shares. Empty if
+  /// all ranks do.
+  std::vector<int> hosts = {};
+
+  int host_of(int world_rank) const { return hosts.empty() ? 0 : hosts[world_rank]; }
 };
 
 /// A group's ranks, and this rank's index among them.
@@ -42,6 +48,17 @@ struct Members {
   bool is_subgroup = false;   // any of a group's ranks, and not a line or plane of the grid
 
   int size() const { return static_cast<int>(ranks.size()); }
+
+  /// The members that are on this rank's host.
+  Members on_this_host() const {
+    Members local = *this;
+    std::erase_if(local.ranks,
+                  [&](int one) { return job->host_of(one) != job->host_of(job->rank); });
+    if (local.size() == size()) return local;
+    local.key += "/host/" + std::to_string(local.ranks.front());
+    local.rank = static_cast<int>(std::ranges::find(local.ranks, job->rank) - local.ranks.begin());
+    return local;
+  }
 };
 
 }  // namespace shardwise::detail

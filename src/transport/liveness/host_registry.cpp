@@ -24,6 +24,7 @@ enum class HostRegistry::FailureState : uint32_t { None, Writing, Posted };
 // New pages are zero, which is the starting value of every member.
 struct alignas(64) HostRegistry::Header {
   std::atomic<uint64_t> allocated;
+  std::atomic<int32_t> first_rank_plus_one;
   std::atomic<FailureState> failure_state;
   std::array<char, 6000> cause;
 };
@@ -72,11 +73,15 @@ HostRegistry::HostRegistry(std::unique_ptr<Segment> segment, Mapping mapping, in
       mapping_(std::move(mapping)),
       rank_(rank),
       world_size_(world_size) {
+  int32_t none = 0;
+  header().first_rank_plus_one.compare_exchange_strong(none, rank_ + 1);
   entry(rank_).network = network_namespace();
   entry(rank_).state = RankState::Running;
 }
 
 HostRegistry::~HostRegistry() { entry(rank_).state = RankState::Left; }
+
+int HostRegistry::host_number() const { return header().first_rank_plus_one - 1; }
 
 bool HostRegistry::has(int rank) const { return entry(rank).state != RankState::Absent; }
 

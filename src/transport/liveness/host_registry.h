@@ -30,6 +30,8 @@ class HostRegistry {
 
   Segment& segment() const { return *segment_; }
 
+  /// The rank that registered first. It tells this host from the job's others.
+  int host_number() const;
   /// Whether `rank` has registered, which proves that it shares this memory.
   bool has(int rank) const;
   bool has_all(std::span<const int> ranks) const;
