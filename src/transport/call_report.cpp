@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "transport/liveness/blocking_worker.h"
+#include "transport/store_barrier.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
@@ -15,24 +15,15 @@ std::string calls_key(int rank) { return concat("calls/", rank); }
 
 std::map<int, std::string> fetch_posted(const Job& job, const std::vector<int>& ranks) {
   if (ranks.empty()) return {};
-  const auto posted = std::make_shared<std::map<int, std::string>>();
-  const Deadline deadline(1);
-  try {
-    BlockingWorker().run(
-        [posted, ranks, shared = job.store] {
-          const auto store = shared->clone();
-          for (const int rank : ranks) {
-            if (store->check({calls_key(rank)}))
-              (*posted)[rank] = store->get_to_str(calls_key(rank));
-          }
-        },
-        [&] {
-          if (deadline.passed()) throw PeerFailure("the store does not answer");
-        });
-  } catch (const std::exception&) {
-    return {};
-  }
-  return *posted;
+  const auto fetch = [ranks, shared = job.store] {
+    const auto store = shared->clone();
+    std::map<int, std::string> posted;
+    for (const int rank : ranks) {
+      if (store->check({calls_key(rank)})) posted[rank] = store->get_to_str(calls_key(rank));
+    }
+    return posted;
+  };
+  return ask_store(fetch).value_or(std::map<int, std::string>());
 }
 
 }  // namespace

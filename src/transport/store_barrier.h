@@ -2,9 +2,11 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "transport/liveness/blocking_worker.h"
 #include "transport/liveness/deadline.h"
 
 // Waits that are built on a c10d store. They block, so run them on a `BlockingWorker`.
@@ -15,6 +17,23 @@ constexpr double kStoreGraceSeconds = 3;
 
 /// Whether all of `keys` were set in time.
 bool await_keys(c10d::Store& store, const std::vector<std::string>& keys, const Deadline& deadline);
+
+/// What `query` returns, or nothing if it throws or takes over a second. It runs on a thread of its
+/// own, and must own all that it uses.
+template <typename Query>
+std::optional<std::invoke_result_t<Query>> ask_store(Query query) {
+  const auto answer = std::make_shared<std::invoke_result_t<Query>>();
+  const Deadline deadline(1);
+  try {
+    BlockingWorker().run([answer, query = std::move(query)] { *answer = query(); },
+                         [&] {
+                           if (deadline.passed()) throw std::runtime_error("no answer");
+                         });
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+  return *answer;
+}
 
 /// A single-use barrier for `size` ranks that can tell which ones are missing. Each rank calls
 /// `claim_slot`, `arrive` and `await_all`, which take a constant number of store operations.

@@ -159,7 +159,7 @@ class GlooConnection final : public C10dConnection {
   /// timeout has passed.
   void run_blocking(std::span<const int> awaited, double grace, std::function<void()> task) {
     Watchdog watchdog(detector_);
-    const Deadline deadline(detector_.timeout_seconds() + grace);
+    const Deadline deadline(detector_.timeout_seconds() + std::max(grace, GracePeriod::seconds()));
     const Deadline report_at = report_delay(detector_);
     bool reported = false;
     try {
@@ -199,22 +199,23 @@ class GlooConnection final : public C10dConnection {
     for (int rank = 0; rank < members_.size(); ++rank) {
       if (rank != members_.rank) keys.emplace_back(members_.ranks[rank], waiting_key(rank));
     }
-    const auto absent = std::make_shared<std::vector<int>>();
-    const Deadline deadline(1);
-    try {
-      BlockingWorker().run(
-          [absent, keys, store = state_->store, task = std::to_string(task_count_)] {
-            for (const auto& [rank, key] : keys) {
-              if (!store->check({key}) || store->get_to_str(key) != task) absent->push_back(rank);
-            }
-          },
-          [&] {
-            if (deadline.passed()) throw PeerFailure("the store does not answer");
-          });
-    } catch (const std::exception&) {
-      return server;
-    }
-    return *absent;
+    const auto find = [keys, store = state_->store, task = std::to_string(task_count_)] {
+      std::vector<int> absent;
+      for (const auto& [rank, key] : keys) {
+        if (!store->check({key}) || store->get_to_str(key) != task) absent.push_back(rank);
+      }
+      return absent;
+    };
+    return ask_store(find).value_or(server);
+  }
+
+  /// The cause that a rank of another host has written to the store.
+  std::optional<std::string> posted_failure() const {
+    if (!state_->backend || members_.job->hosts.empty()) return std::nullopt;
+    const auto cause = ask_store([store = state_->job_store] {
+      return store->check({kFailureKey}) ? store->get_to_str(kFailureKey) : "";
+    });
+    return cause == "" ? std::nullopt : cause;
   }
 
   /// Gloo reports only that a socket closed. The host registry may know which rank failed and why.
@@ -223,6 +224,7 @@ class GlooConnection final : public C10dConnection {
       std::this_thread::sleep_for(kPollInterval);
       if (const auto failure = detector_.find_failure(members_.ranks)) return *failure;
     }
+    if (const auto failure = posted_failure()) return failed_first(*failure);
     const int awaited = state_->awaited;
     if (awaited >= 0) {
       return concat("lost the connection to rank ", members_.ranks[awaited],

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "transport/liveness/call_log.h"
 #include "transport/liveness/deadline.h"
@@ -78,11 +79,27 @@ class FailureDetector {
   std::shared_ptr<FirstFailure> first_ = std::make_shared<FirstFailure>();
 };
 
+/// Lengthens this thread's timeouts while it lives. It is for a wait on a rank that may be waiting
+/// for a third: that rank then times out first, and names the one that is really absent.
+class GracePeriod {
+ public:
+  explicit GracePeriod(double seconds) : earlier_(std::exchange(seconds_, seconds)) {}
+  GracePeriod(const GracePeriod&) = delete;
+  GracePeriod& operator=(const GracePeriod&) = delete;
+  ~GracePeriod() { seconds_ = earlier_; }
+
+  static double seconds() { return seconds_; }
+
+ private:
+  static inline thread_local double seconds_ = 0;
+  double earlier_;
+};
+
 /// Holds the deadline of a single wait, and checks for failures during it.
 class Watchdog {
  public:
   explicit Watchdog(const FailureDetector& detector)
-      : detector_(detector), deadline_(detector.timeout_seconds()) {}
+      : detector_(detector), deadline_(detector.timeout_seconds() + GracePeriod::seconds()) {}
 
   const Deadline& deadline() const { return deadline_; }
 
