@@ -9,11 +9,11 @@
 #include "transport/c10d/c10d_transport.h"
 
 #include <ATen/Functions.h>
-#include <ATen/OpMathType.h>
 
 #include <algorithm>
 
 #include "memory/pooled_tensor.h"
+#include "transport/parts.h"
 
 namespace shardwise::detail {
 namespace {
@@ -26,21 +26,6 @@ constexpr int64_t kGatherLimit = 64 << 10;
 /// backend may hold on to it, and its autograd graph would then keep the group alive in a cycle.
 at::Tensor as_bytes(const at::Tensor& x) {
   return x.detach().as_strided({x.numel()}, {1}).view(at::kByte);
-}
-
-std::vector<at::Tensor> parts_of(const at::Tensor& x, SplitSizes split) {
-  return x.split_with_sizes(split.sizes, split.dim);
-}
-
-/// Whether the parts of `x` already lie one after another in memory.
-bool parts_are_contiguous(const at::Tensor& x, SplitSizes split) {
-  const auto outer = x.sizes().slice(0, split.dim);
-  return std::all_of(outer.begin(), outer.end(), [](int64_t size) { return size == 1; });
-}
-
-bool is_even(SplitSizes split) {
-  return std::adjacent_find(split.sizes.begin(), split.sizes.end(), std::not_equal_to()) ==
-         split.sizes.end();
 }
 
 /// The parts of `x` one after another, in one dimension.
@@ -70,13 +55,6 @@ std::vector<int64_t> part_bytes(const at::Tensor& x, SplitSizes split) {
   std::vector<int64_t> bytes;
   for (const int64_t size : split.sizes) bytes.push_back(size * unit);
   return bytes;
-}
-
-/// `x` in the dtype in which it is summed. ATen would make this copy too, but outside the pool.
-at::Tensor widened(const at::Tensor& x) {
-  const auto dtype = at::toOpMathType(x.scalar_type());
-  if (dtype == x.scalar_type()) return x;
-  return new_like(at::empty({0}, x.options().dtype(dtype)), x.sizes()).copy_(x);
 }
 
 /// Reduces the rows of `rows`, which it may overwrite, into `out`.
