@@ -21,6 +21,7 @@ FOLDERS: dict[str, list[str]] = {
     "src/transport": [],
     "src/transport/shm": [],
     "src/transport/c10d": [],
+    "src/transport/hosts": [],
     "src/launch": ["cpu_kernels.h"],
     "src/safetensors": [],
     "parallel/groups": [

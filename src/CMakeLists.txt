@@ -49,6 +49,8 @@ target_sources(shardwise PRIVATE
   transport/c10d/gloo_backend.cpp
   transport/c10d/gloo_connection.cpp
   transport/call_report.cpp
+  transport/hosts/host_transport.cpp
+  transport/hosts/two_level_transport.cpp
   transport/local_transports.cpp
   transport/shm/shm_transport.cpp
   transport/store_barrier.cpp

@@ -11,10 +11,12 @@ Group duplicate_group(const Group& group, const std::string& name) {
   Members members = original.members();
   members.key += concat("/", original.next_number("duplicate"));
   members.is_duplicate = true;
-  const bool reserves = members.rank == 0 && factory.can_share_memory(members);
-  const auto region =
-      all_gather_object(reserves ? factory.reserve_shm(members) : "", group).front();
-  return Group(factory.connect(name, members, region.toStringRef(), original.counters()));
+  const Members local = members.on_this_host();
+  const bool reserves = local.rank == 0 && factory.can_share_memory(members);
+  const auto regions = all_gather_object(reserves ? reserve_host_region(local) : "", group);
+  const auto leader = std::ranges::find(members.ranks, local.ranks.front()) - members.ranks.begin();
+  return Group(factory.connect(name, members, parse_region(regions[leader].toStringRef()),
+                               original.counters()));
 }
 
 }  // namespace shardwise::detail

@@ -85,7 +85,7 @@ class Communicator {
   int64_t next_number(const std::string& kind);
   std::string backend() const { return (options_.nccl ? options_.nccl : options_.host)->name(); }
 
-  bool shares_memory() const { return options_.host->name() == "shm"; }
+  bool shares_memory() const { return options_.host->shares_memory(); }
   /// Whether a call on a GPU's tensor returns only once all members have made it, even from
   /// `start`.
   bool uses_nccl() const { return options_.nccl != nullptr; }

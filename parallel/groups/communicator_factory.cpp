@@ -3,16 +3,9 @@
 #include "config/validation.h"
 #include "shardwise/errors.h"
 #include "transport/c10d/c10d_transport.h"
-#include "transport/c10d/gloo_connection.h"
-#include "transport/shm/shm_transport.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
-namespace {
-
-constexpr const char* kNoRoom = "no room";
-
-}  // namespace
 
 CommunicatorFactory::CommunicatorFactory(const Layout& layout, const Members& world, int model_size,
                                          c10::Device device, bool use_nccl)
@@ -22,38 +15,29 @@ CommunicatorFactory::CommunicatorFactory(const Layout& layout, const Members& wo
       nccl_(use_nccl ? make_nccl_communicators(world, device, layout.share_gpus) : nullptr) {}
 
 bool CommunicatorFactory::can_share_memory(const Members& members) const {
-  const auto& registry = members.job->registry;
-  return layout_.backend != "gloo" && registry && registry->has_all(members.ranks);
-}
-
-std::string CommunicatorFactory::reserve_shm(const Members& members) const {
-  const auto region = reserve_region(*members.job->registry, members.size());
-  return region ? concat(region->offset, " ", region->capacity) : kNoRoom;
+  return layout_.backend != "gloo" && members.on_this_host().size() > 1;
 }
 
 std::unique_ptr<Transport> CommunicatorFactory::host_transport(
-    const std::string& name, const Members& members, const std::string& shm_region) const {
-  Region region{};
-  if (std::istringstream(shm_region) >> region.offset >> region.capacity) {
-    return make_shm_transport(members, region);
-  }
-  const bool short_of_room = shm_region == kNoRoom || !members.job->registry;
-  if (layout_.backend == "shm") {
+    const std::string& name, const Members& members, const std::optional<Region>& region) const {
+  if (layout_.backend == "gloo") return make_gloo_transport(members, layout_.reduce_in_float32);
+  const bool short_of_room = lacks_shared_memory(members, region);
+  if (layout_.backend == "shm" &&
+      (short_of_room || members.on_this_host().size() < members.size())) {
     reject(layout_, "backend",
            concat("`backend: shm` cannot serve group '", name, "': ",
                   short_of_room ? "/dev/shm is full or missing" : "its ranks are not on one host",
                   "; write `backend: auto`"));
   }
-  if (short_of_room && layout_.backend != "gloo") {
+  if (short_of_room) {
     TORCH_WARN("group '", name, "' uses Gloo, which is slower, because /dev/shm is full or ",
                "missing; make room there (in Docker, with --shm-size)");
   }
-  return make_c10d_transport(make_gloo_connection(members), members.rank, members.size(),
-                             layout_.reduce_in_float32);
+  return make_host_transport(members, region, layout_.reduce_in_float32);
 }
 
 std::shared_ptr<Communicator> CommunicatorFactory::connect(
-    const std::string& name, const Members& members, const std::string& shm_region,
+    const std::string& name, const Members& members, const std::optional<Region>& region,
     std::shared_ptr<Counters> counters) const {
   Communicator::Options options{
       .name = name,
@@ -61,7 +45,7 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect(
       .device = device_,
       .check_calls = layout_.check_calls,
       .reduce_in_float32 = layout_.reduce_in_float32 && members.size() > 1,
-      .host = host_transport(name, members, shm_region),
+      .host = host_transport(name, members, region),
       .copies = count_copies(members.ranks),
       .factory = shared_from_this(),
       .counters = std::move(counters)};
@@ -76,9 +60,10 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect(
 std::shared_ptr<Communicator> CommunicatorFactory::connect_subgroup(
     const std::string& name, const Members& members, const Communicator& parent) const {
   const bool parent_found_no_room = can_share_memory(parent.members()) && !parent.shares_memory();
-  std::string shm_region;
+  std::optional<Region> region;
   if (can_share_memory(members) && !parent_found_no_room) {
-    const auto region = find_or_reserve_region(*members.job->registry, members.ranks, members.key);
+    const Members local = members.on_this_host();
+    region = find_or_reserve_region(*members.job->registry, local.ranks, local.key);
     if (!region) {
       // Gloo cannot stand in, since its store may have ended after start-up.
       const std::string cause = concat("cannot connect '", name, "': /dev/shm is full; make room ",
@@ -86,10 +71,9 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect_subgroup(
       members.job->detector->fail(cause);
       throw PeerError(cause);
     }
-    shm_region = concat(region->offset, " ", region->capacity);
   }
   members.job->calls->add_group(name, members.ranks);
-  return connect(name, members, shm_region, parent.counters());
+  return connect(name, members, region, parent.counters());
 }
 
 // It is here so that a communicator can be linked without the factory.

@@ -6,25 +6,23 @@
 #include "parallel/groups/communicator.h"
 #include "shardwise/config/layout.h"
 #include "transport/c10d/nccl_connection.h"
-#include "transport/shm/region.h"
+#include "transport/hosts/host_transport.h"
 
 namespace shardwise::detail {
 
 /// Chooses each group's transports and makes its communicator.
 ///
-/// A group on one host is set up in two steps, because its first rank reserves the shared memory
-/// for all. That rank calls `reserve_shm` and sends the result to the others. Then all ranks pass
-/// it to `connect` as `shm_region`.
+/// A group is set up in two steps. Its first rank on each host calls `reserve_host_region`, and
+/// sends the result to the others there. Then all ranks pass it to `connect`.
 class CommunicatorFactory : public std::enable_shared_from_this<CommunicatorFactory> {
  public:
   CommunicatorFactory(const Layout& layout, const Members& world, int model_size,
                       c10::Device device, bool use_nccl);
 
+  /// Whether this rank is to share memory with other members.
   bool can_share_memory(const Members& members) const;
-  std::string reserve_shm(const Members& members) const;
-  /// `shm_region` is empty for a group that cannot share memory.
   std::shared_ptr<Communicator> connect(
-      const std::string& name, const Members& members, const std::string& shm_region,
+      const std::string& name, const Members& members, const std::optional<Region>& region,
       std::shared_ptr<Counters> counters = std::make_shared<Counters>()) const;
 
   /// Connects some ranks of `parent`. It waits for none of them, and the others take no part.
@@ -37,7 +35,7 @@ class CommunicatorFactory : public std::enable_shared_from_this<CommunicatorFact
     return ranks.back() / model_size_ - ranks.front() / model_size_ + 1;
   }
   std::unique_ptr<Transport> host_transport(const std::string& name, const Members& members,
-                                            const std::string& shm_region) const;
+                                            const std::optional<Region>& region) const;
 
   Layout layout_;
   int model_size_;

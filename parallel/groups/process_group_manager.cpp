@@ -149,14 +149,9 @@ struct ProcessGroupManager::State {
         continue;
       }
       job->calls->add_group(shown, members.ranks);
-      std::string shm_region;
-      if (factory->can_share_memory(members) && members.rank == 0) {
-        shm_region = factory->reserve_shm(members);
-        rendezvous.publish(members.key, shm_region);
-      } else if (factory->can_share_memory(members)) {
-        shm_region = rendezvous.fetch(members.key, members.ranks.front());
-      }
-      add(name, factory->connect(shown, members, shm_region));
+      const auto region =
+          factory->can_share_memory(members) ? rendezvous.share_region(members) : std::nullopt;
+      add(name, factory->connect(shown, members, region));
     }
     for (const auto& axis : grid.axes()) {
       if (axis.size > 1) axes.push_back(groups.at(axis.name));

@@ -4,6 +4,7 @@
 
 #include "launch/store_server.h"
 #include "shardwise/errors.h"
+#include "transport/hosts/host_transport.h"
 #include "transport/store_barrier.h"
 #include "util/text.h"
 
@@ -207,6 +208,15 @@ std::string Rendezvous::fetch(const std::string& key, int from) {
       },
       {from});
   return *value;
+}
+
+std::optional<Region> Rendezvous::share_region(const Members& members) {
+  const Members local = members.on_this_host();
+  if (local.size() == 1) return std::nullopt;
+  if (local.rank > 0) return parse_region(fetch(local.key, local.ranks.front()));
+  const std::string region = reserve_host_region(local);
+  publish(local.key, region);
+  return parse_region(region);
 }
 
 void Rendezvous::finish() {

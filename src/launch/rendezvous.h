@@ -7,6 +7,7 @@
 
 #include "transport/job.h"
 #include "transport/liveness/blocking_worker.h"
+#include "transport/shm/region.h"
 
 namespace shardwise::detail {
 
@@ -45,6 +46,9 @@ class Rendezvous {
   void publish(const std::string& key, const std::string& value);
   /// Waits for the value that the world rank `from` publishes under `key`.
   std::string fetch(const std::string& key, int from);
+  /// The shared memory of the `members` on this host, who must all call it. Empty if this rank is
+  /// alone here, or if there is no room.
+  std::optional<Region> share_region(const Members& members);
   /// Ends start-up. Rank 0, which may hold the store, waits until no rank is still reading.
   void finish();
 

@@ -33,6 +33,9 @@ class Transport {
 
   virtual std::string name() const = 0;
 
+  /// Whether this rank reaches the other members on its host through shared memory.
+  virtual bool shares_memory() const { return false; }
+
   /// How long all calls so far have waited for other ranks.
   virtual Clock::duration waited() const { return {}; }
 

@@ -45,6 +45,7 @@ class Group {
   /// The members' world ranks, in rising order.
   const std::vector<int>& ranks() const;
   /// The backend for tensors on the manager's device: "shm", "gloo" or "nccl"; "none" for one rank.
+  /// A CPU group that spans hosts is "gloo", though its ranks on each host share memory.
   std::string backend() const;
   /// The totals since the manager was made. Safe from any thread.
   GroupCounters counters() const;

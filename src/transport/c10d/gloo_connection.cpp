@@ -71,7 +71,7 @@ c10::intrusive_ptr<c10d::Store> wait_for_members(const c10::intrusive_ptr<c10d::
                                                  const FailureDetector& detector,
                                                  const CallLog& calls, bool local) {
   std::optional report_at = report_delay(detector);
-  const Deadline deadline(detector.timeout_seconds());
+  const Deadline deadline(detector.timeout_seconds() + GracePeriod::seconds());
   auto keys = c10::make_intrusive<c10d::PrefixStore>(members.key + "/gloo", store);
   StoreBarrier barrier(*keys, "barrier", members.size());
   barrier.claim_slot(members.rank);
@@ -128,7 +128,9 @@ class GlooConnection final : public C10dConnection {
     run_blocking(
         members_.ranks, kStoreGraceSeconds,
         [state = state_, members = Members{nullptr, members_.key, members_.ranks, members_.rank},
-         store = job.store, detector = job.detector, calls = job.calls, local] {
+         store = job.store, detector = job.detector, calls = job.calls, local,
+         seconds = GracePeriod::seconds()] {
+          const GracePeriod grace(seconds);
           state->job_store = store->clone();
           state->store = wait_for_members(state->job_store, members, *detector, *calls, local);
         });

@@ -68,6 +68,7 @@ class ShmTransport final : public Transport {
 
   std::string name() const override { return "shm"; }
 
+  bool shares_memory() const override { return true; }
   bool gathers_in_place() const override { return true; }
   Clock::duration waited() const override { return buffers_.waited(); }
   void checked_barrier(Fingerprint fingerprint) override { buffers_.exchange(fingerprint); }
