@@ -30,6 +30,7 @@ target_sources(shardwise_core PRIVATE
   transport/liveness/failure_detector.cpp
   transport/liveness/fork_safety.cpp
   transport/liveness/host_registry.cpp
+  transport/liveness/interrupt.cpp
   transport/liveness/segment.cpp
   transport/network.cpp
   transport/shm/algorithms.cpp

@@ -27,7 +27,8 @@ check_sanitizer(thread "int main() {}" has_thread_sanitizer)
 if(has_thread_sanitizer)
   set(protocol kernels/reduce.cpp transport/liveness/call_log.cpp transport/liveness/deadline.cpp
     transport/liveness/failure_detector.cpp transport/liveness/fork_safety.cpp
-    transport/liveness/host_registry.cpp transport/liveness/segment.cpp
+    transport/liveness/host_registry.cpp transport/liveness/interrupt.cpp
+    transport/liveness/segment.cpp
     transport/shm/algorithms.cpp transport/shm/send_buffer_writer.cpp)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     list(APPEND protocol kernels/reduce_avx2.cpp kernels/reduce_avx512.cpp)  # as portable code, here

@@ -5,6 +5,7 @@
 #include "launch/store_server.h"
 #include "shardwise/errors.h"
 #include "transport/hosts/host_transport.h"
+#include "transport/liveness/interrupt.h"
 #include "transport/store_barrier.h"
 #include "util/text.h"
 
@@ -248,6 +249,7 @@ void Rendezvous::await_finished() {
 
 void Rendezvous::run_blocking(std::function<void()> task, const std::vector<int>& awaited) {
   const Deadline deadline(info_.timeout_seconds + kStoreGraceSeconds);
+  const auto start = Clock::now();
   std::optional<Watchdog> watchdog;
   if (!awaited.empty()) watchdog.emplace(*job_->detector);
   const auto fail = [&](const std::string& reason) {
@@ -257,6 +259,7 @@ void Rendezvous::run_blocking(std::function<void()> task, const std::vector<int>
   };
   try {
     worker_.run(std::move(task), [&] {
+      if (interrupted_since(start)) throw PeerFailure(kInterrupted);
       if (watchdog) watchdog->check(awaited);
       if (deadline.passed()) throw std::runtime_error("no answer");
     });

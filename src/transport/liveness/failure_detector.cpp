@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "transport/liveness/interrupt.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
@@ -53,6 +54,7 @@ Timeout FailureDetector::timeout(std::span<const int> absent) const {
 
 void Watchdog::check(std::span<const int> awaited) {
   detector_.check();
+  if (interrupted_since(start_)) throw PeerFailure(kInterrupted);
   auto failure = detector_.find_failure(awaited);
   if (!failure) failure = detector_.find_deadlock();
   if (failure && saw_failure_) throw PeerFailure(*failure);

@@ -112,6 +112,7 @@ class Watchdog {
  private:
   const FailureDetector& detector_;
   PollingScope polling_;
+  Clock::time_point start_ = Clock::now();
   Deadline deadline_;
   bool saw_failure_ = false;
   std::optional<std::string> cycle_;
