@@ -25,10 +25,13 @@ StorePtr generation_keys(const StorePtr& store, int64_t generation) {
   return c10::make_intrusive<c10d::PrefixStore>(concat("shardwise/", generation), store);
 }
 
-std::string did_not_arrive(const std::vector<int>& absent, const RankInfo& info) {
-  return concat(absent.empty() ? "a rank" : name_ranks(absent), " of ", info.size,
-                " did not arrive within ", info.timeout_seconds,
-                " s; check that every rank starts and makes its ProcessGroupManager");
+std::string did_not_arrive(std::vector<int> absent, const RankInfo& info) {
+  if (info.is_process_group()) std::erase_if(absent, [&](int rank) { return rank >= info.size; });
+  for (int& rank : absent) rank = info.world_rank(rank);
+  return concat(
+      absent.empty() ? "a rank" : name_ranks(absent), " of ", info.size, " did not arrive within ",
+      info.timeout_seconds, " s; check that every rank starts and makes its ",
+      info.is_process_group() ? "process groups in the same order" : "ProcessGroupManager");
 }
 
 std::string first_difference(const std::string& rank0_settings, const RankInfo& info) {
@@ -39,6 +42,10 @@ std::string first_difference(const std::string& rank0_settings, const RankInfo& 
   while (their_line == our_line && (theirs || ours)) {
     if (!std::getline(theirs, their_line)) their_line = "nothing more";
     if (!std::getline(ours, our_line)) our_line = "nothing more";
+  }
+  if (info.is_process_group()) {
+    return concat("the ranks disagree about a process group: its first rank has ", their_line,
+                  ", and rank ", info.world_rank(info.rank), " has ", our_line);
   }
   return concat("the ranks were given different layouts: rank 0 has `", their_line, "` where rank ",
                 info.rank, " has `", our_line, "`; give all the same layout");
@@ -79,6 +86,12 @@ class Handshake {
 
  private:
   static constexpr const char* kCounter = "shardwise/generation";
+
+  int own_rank() const { return info_.world_rank(info_.rank); }
+  /// One more than the highest world rank, if the group has `size` ranks.
+  int world_size(int size) const {
+    return info_.is_process_group() ? std::ranges::max(info_.world_ranks) + 1 : size;
+  }
 
   /// Whether `key` was set before the deadline, and before any rank ended.
   bool await(const std::string& key) {
@@ -144,7 +157,7 @@ class Handshake {
 
   void register_rank(StoreBarrier& barrier, const std::string& segment, int size,
                      const std::string& settings) {
-    registry = HostRegistry::attach(segment, info_.rank, size);
+    registry = HostRegistry::attach(segment, own_rank(), world_size(size));
     std::string problem = info_.problem;
     // Rank 0 has no settings to compare if it has a problem, and reports that itself.
     if (problem.empty() && !settings.empty() && settings != info_.settings) {
@@ -155,14 +168,14 @@ class Handshake {
     }
     if (!problem.empty()) keys->compareSet("problem", "", problem);
     const std::string host =
-        concat(info_.rank, " ", registry ? registry->host_number() : info_.rank, "\n");
+        concat(own_rank(), " ", registry ? registry->host_number() : own_rank(), "\n");
     keys->append("hosts", {host.begin(), host.end()});
     barrier.arrive();
   }
 
   void read_hosts() {
     if (registry && std::ssize(registry->ranks()) == info_.size) return;
-    hosts.resize(info_.size);
+    hosts.resize(world_size(info_.size));
     std::istringstream lines(keys->get_to_str("hosts"));
     for (int rank = 0; lines >> rank;) lines >> hosts.at(rank);
   }
@@ -181,17 +194,19 @@ Rendezvous::Rendezvous(const StorePtr& store, const RankInfo& info) : info_(info
   const std::string text = handshake->outcome.substr(1);
   if (handshake->outcome[0] == kBadConfig) throw ConfigError(text);
   if (handshake->outcome[0] == kAbsent) {
-    throw PeerError(concat("start-up (rank ", info.rank, "): ", text));
+    throw PeerError(concat("start-up (rank ", info.world_rank(info.rank), "): ", text));
   }
 
   if (handshake->registry) handshake->registry->segment().remove_name();
   job_ = std::make_shared<Job>();
-  job_->rank = info.rank;
+  job_->rank = info.world_rank(info.rank);
   job_->store = handshake->keys;
   job_->registry = handshake->registry;
   job_->hosts = handshake->hosts;
-  job_->detector = std::make_shared<FailureDetector>(info.timeout_seconds, handshake->registry);
-  job_->calls = std::make_shared<CallLog>(handshake->registry, info.rank);
+  job_->detector =
+      std::make_shared<FailureDetector>(info.timeout_seconds, handshake->registry,
+                                        info.is_process_group() ? "timeout" : "timeout_seconds");
+  job_->calls = std::make_shared<CallLog>(handshake->registry, job_->rank);
   job_->detector->set_call_log(job_->calls);
 }
 
@@ -253,7 +268,7 @@ void Rendezvous::run_blocking(std::function<void()> task, const std::vector<int>
   std::optional<Watchdog> watchdog;
   if (!awaited.empty()) watchdog.emplace(*job_->detector);
   const auto fail = [&](const std::string& reason) {
-    const std::string text = concat("start-up (rank ", info_.rank, "): ", reason);
+    const std::string text = concat("start-up (rank ", info_.world_rank(info_.rank), "): ", reason);
     if (job_) job_->detector->fail(text);
     throw PeerError(text);
   };

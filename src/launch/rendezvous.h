@@ -25,10 +25,16 @@ struct RankInfo {
   std::string claim_conflict = {};
   /// Whether the launcher sets `kExitedKey`. A waiting rank then polls the store.
   bool watch_exits = false;
+  /// For a group of torch.distributed: each member's rank in the whole job, which the `Job` and all
+  /// messages then use.
+  std::vector<int> world_ranks = {};
+
+  bool is_process_group() const { return !world_ranks.empty(); }
+  int world_rank(int member) const { return is_process_group() ? world_ranks[member] : member; }
 };
 
-/// The start-up of a `ProcessGroupManager`: waits for all ranks, checks that their settings agree
-/// and creates the `Job`. Each rank makes a constant number of store operations.
+/// The start-up of a manager or a c10d backend: waits for all ranks, checks that their settings
+/// agree and creates the `Job`. Each rank makes a constant number of store operations.
 ///
 /// A store outlives torchrun's restarts and can serve several managers, so each start-up is a
 /// numbered generation with its own key prefix. Rank 0 opens a new generation. Every other rank

@@ -44,11 +44,11 @@ std::optional<std::string> FailureDetector::find_crash(std::span<const int> awai
   return find_failure(dead);
 }
 
-Timeout FailureDetector::timeout(std::span<const int> absent) const {
-  return {concat("timed out after ", timeout_seconds_, " s waiting for ",
+Timeout FailureDetector::timeout(std::span<const int> absent, double seconds) const {
+  return {concat("timed out after ", seconds, " s waiting for ",
                  absent.empty() ? "the other ranks" : name_ranks(absent),
-                 "; every rank of a group must make the same calls (raise `timeout_seconds` if a "
-                 "rank is only slow)"),
+                 "; every rank of a group must make the same calls (raise `", timeout_setting_,
+                 "` if a rank is only slow)"),
           {absent.begin(), absent.end()}};
 }
 

@@ -32,10 +32,16 @@ struct FirstFailure {
 class FailureDetector {
  public:
   /// `registry` may be null: then only timeouts and this rank's own failures are seen.
-  FailureDetector(double timeout_seconds, std::shared_ptr<HostRegistry> registry)
-      : timeout_seconds_(timeout_seconds), registry_(std::move(registry)) {}
+  /// `timeout_setting` is the user's name for the timeout.
+  FailureDetector(double timeout_seconds, std::shared_ptr<HostRegistry> registry,
+                  const char* timeout_setting = "timeout_seconds")
+      : timeout_seconds_(timeout_seconds),
+        timeout_setting_(timeout_setting),
+        registry_(std::move(registry)) {}
 
-  double timeout_seconds() const { return timeout_seconds_; }
+  double timeout_seconds() const { return timeout_seconds_.load(std::memory_order_relaxed); }
+  /// For the waits that start from now on.
+  void set_timeout(double seconds) { timeout_seconds_.store(seconds, std::memory_order_relaxed); }
 
   /// Marks the job as failed, which makes every wait on this host throw. The first cause is kept.
   /// In a forked child it does nothing.
@@ -67,11 +73,13 @@ class FailureDetector {
     return calls_ ? calls_->find_cycle() : std::nullopt;
   }
   /// The exception for a wait that timed out on the world ranks `absent`.
-  Timeout timeout(std::span<const int> absent) const;
+  Timeout timeout(std::span<const int> absent) const { return timeout(absent, timeout_seconds()); }
+  Timeout timeout(std::span<const int> absent, double seconds) const;
 
  private:
   OwningProcess owner_;
-  double timeout_seconds_;
+  std::atomic<double> timeout_seconds_;
+  const char* timeout_setting_;
   std::shared_ptr<HostRegistry> registry_;
   std::function<void(const std::string&)> on_failure_;
   std::shared_ptr<const CallLog> calls_;
