@@ -1,6 +1,11 @@
-target_sources(shardwise_core PRIVATE groups/call_queue.cpp)
+target_sources(shardwise_core PRIVATE backend/call_scheduler.cpp groups/call_queue.cpp)
 
 target_sources(shardwise PRIVATE
+  backend/backend.cpp
+  backend/backend_work.cpp
+  backend/collective_calls.cpp
+  backend/point_to_point_calls.cpp
+  backend/process_group.cpp
   collectives/all_to_all.cpp
   collectives/arguments.cpp
   collectives/barrier.cpp

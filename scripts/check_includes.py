@@ -34,6 +34,7 @@ FOLDERS: dict[str, list[str]] = {
         "parallel/partition.h",
         "parallel/primitives.h",
     ],
+    "parallel/backend": ["parallel/c10d_backend.h"],
     "parallel/sharding": ["layers/placement.h"],
     "parallel/losses": ["parallel/losses.h", "parallel/vocabulary.h"],
     "layers": [
