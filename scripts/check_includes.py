@@ -87,6 +87,7 @@ FOLDERS: dict[str, list[str]] = {
         "models/mixture.h",
         "models/pretrained.h",
     ],
+    "python": [],
     "tools": [],
     "examples": [],
     "bench": [],

@@ -10,7 +10,6 @@ target_sources(shardwise_core PRIVATE
   kernels/flash_attention.cpp
   kernels/kernel_choice.cpp
   kernels/processor.cpp
-  kernels/reduce.cpp
   kernels/scratch.cpp
   launch/environment.cpp
   memory/page_pool.cpp
@@ -57,22 +56,11 @@ target_sources(shardwise PRIVATE
   transport/store_barrier.cpp
   util/threads.cpp)
 
-# No fused multiply-add, so that every instruction set gives the same bits. Flags of its own also
-# keep a file out of a unity build.
-function(set_kernel_flags source)
-  set_property(SOURCE ${source} TARGET_DIRECTORY shardwise_core
-    PROPERTY COMPILE_OPTIONS -O3 -ffp-contract=off ${ARGN})
-endfunction()
-set_kernel_flags(kernels/reduce.cpp)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(shardwise_core PRIVATE kernels/reduce_avx2.cpp kernels/reduce_avx512.cpp)
-  set_kernel_flags(kernels/reduce_avx2.cpp -mavx2 -mf16c)
-  set_kernel_flags(kernels/reduce_avx512.cpp -mavx512f -mavx512bw -mf16c -mprefer-vector-width=512)
-endif()
+include(${PROJECT_SOURCE_DIR}/cmake/reduce_kernels.cmake)
+add_reduce_kernels(shardwise_core)
 
 if(TARGET hwy::hwy)
-  target_sources(shardwise_core PRIVATE kernels/vector_kernels.cpp)
-  set_kernel_flags(kernels/vector_kernels.cpp)
+  add_kernel(shardwise_core vector_kernels.cpp)
   target_include_directories(shardwise_core SYSTEM PRIVATE
     $<TARGET_PROPERTY:hwy::hwy,INTERFACE_INCLUDE_DIRECTORIES>)
 else()
