@@ -161,13 +161,13 @@ function(add_shards name program filter)
 endfunction()
 
 # add_python_test(FOLDER SCRIPT [LABEL L] [SLOW]): a unittest script. It has the built programs on
-# its PATH, and can import from scripts/.
+# its PATH, and can import from scripts/ and from the built Python package.
 function(add_python_test folder script)
   cmake_parse_arguments(suite SLOW "LABEL" "" ${ARGN})
   cmake_path(GET script STEM name)
   add_ctest(${folder}.${name} COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/${script})
   set_tests_properties(${folder}.${name} PROPERTIES LABELS "${suite_LABEL}"
-    ENVIRONMENT "HF_HUB_OFFLINE=1;PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts:${PROJECT_SOURCE_DIR}/bench"
+    ENVIRONMENT "HF_HUB_OFFLINE=1;PYTHONPATH=${PROJECT_SOURCE_DIR}/scripts:${PROJECT_SOURCE_DIR}/bench:${python_site}"
     ENVIRONMENT_MODIFICATION PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
   add_to_check(${folder})
 endfunction()
@@ -223,6 +223,15 @@ function(add_rank_program folder)
       add_rank_suite(${folder}.ranks.${backend}.8 LABEL stress FILTER EveryLayout.* SLOW)
     endif()
   endforeach()
+  # The digits are the ranks' hosts, which are unequal, and not in the order of the ranks.
+  if(NOT unprivileged AND SHARDWISE_TEST_DEVICE STREQUAL "cpu")
+    if(folder STREQUAL "parallel")
+      add_rank_suite(${folder}.hosts0100.auto.4 LABEL root)
+      add_rank_suite(${folder}.hosts00122.auto.5 LABEL root SLOW)
+    elseif(folder STREQUAL "training")
+      add_rank_suite(${folder}.hosts0011.auto.4 LABEL root SLOW)
+    endif()
+  endif()
   if(TARGET simulated_gpu)
     add_dependencies(${program} simulated_gpu)
     foreach(job nccl.1 nccl.2 nccl.3 gloo.2)
@@ -244,6 +253,10 @@ function(add_rank_suite test)
   set(command $<TARGET_FILE:${program}>)
   if(kind STREQUAL "simulated")
     list(PREPEND command env LD_PRELOAD=libsimulated_gpu.so)
+  endif()
+  if(kind MATCHES "^hosts([0-9]+)$")
+    list(PREPEND command ${CMAKE_CURRENT_SOURCE_DIR}/support/on_hosts.sh
+      ${CMAKE_CURRENT_BINARY_DIR}/hosts ${CMAKE_MATCH_1})
   endif()
   if(suite_FILTER)  # only then, since the flag overrides the user's GTEST_FILTER
     list(APPEND command --gtest_filter=${suite_FILTER})

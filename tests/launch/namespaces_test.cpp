@@ -92,6 +92,12 @@ class TwoHosts : public testing::Test {
     }
   }
 
+  static double bytes_sent(int host) {
+    return std::stod(
+        run({"ip", "netns", "exec", name(host), "cat", "/sys/class/net/cable/statistics/tx_bytes"})
+            .output);
+  }
+
   std::list<Process> hosts;
 
  private:
@@ -114,6 +120,18 @@ TEST_F(TwoHosts, EachGroupPicksItsTransportAndResultsEqualOneProcess) {
     EXPECT_THAT(numbers_after(outcome.output, "difference "),
                 testing::AllOf(testing::SizeIs(2), Each(testing::Lt(1e-10))));
   }
+}
+
+TEST_F(TwoHosts, AHostSendsEachByteOfAnAllReduceOnce) {
+  start(scenario("sums", "{tensor: 4}", {"1", "1000000"}));  // two sums of 4 MB
+  for (Process& host : hosts) EXPECT_THAT(host.finish().output, Mentions("exact on rank"));
+  // A ring of all four ranks would send 12 MB.
+  for (const int host : {0, 1}) EXPECT_NEAR(bytes_sent(host), 8.4e6, 0.4e6);
+}
+
+TEST_F(TwoHosts, ATimeoutNamesTheAbsentRankAndNotItsLeader) {
+  start(scenario("fault", "{tensor: 4, timeout_seconds: 6}", {"sleep", "3", "later"}));
+  EXPECT_THAT(hosts.front().finish(60).output, Mentions("PeerError", "s waiting for rank 3;"));
 }
 
 TEST_F(TwoHosts, SharedMemoryDoesNotMeanASharedLoopback) {

@@ -23,7 +23,8 @@ TEST(Manager, GroupsFollowTheGrid) {
 
 TEST(Manager, UsesTheBackendThatWasAskedFor) {
   std::string expected = test_layout().backend;
-  if (expected == "auto") expected = shared_groups().device().is_cpu() ? "shm" : "nccl";
+  const std::string on_cpus = std::getenv("SHARDWISE_TEST_HOSTS") != nullptr ? "gloo" : "shm";
+  if (expected == "auto") expected = shared_groups().device().is_cpu() ? on_cpus : "nccl";
   EXPECT_EQ(world().backend(), world().size() == 1 ? "none" : expected);
 }
 
