@@ -49,6 +49,7 @@ add_rank_tests(parallel/collectives
   async_test.cpp collectives_test.cpp cuda_test.cpp dtypes_test.cpp point_to_point_test.cpp
   primitives_test.cpp windows_test.cpp)
 add_tensor_tests(parallel/collectives partition_test.cpp)
+add_rank_tests(parallel/backend c10d_backend_test.cpp)
 add_rank_tests(parallel/sharding replicas_test.cpp)
 add_plain_tests(parallel/sharding run_test.cpp)
 add_rank_tests(parallel/losses losses_test.cpp vocabulary_test.cpp)
@@ -100,6 +101,16 @@ use_tensors(answer_for_folders)
 target_link_libraries(answer_for_folders PRIVATE shardwise::models nlohmann_json::nlohmann_json)
 add_python_test(models families_test.py LABEL transformers)
 add_to_check(models answer_for_folders)
+
+if(TARGET python_package)
+  foreach(script clients collectives failures package)
+    add_python_test(python ${script}_test.py LABEL pytorch)
+  endforeach()
+  if(NOT unprivileged)
+    add_python_test(python hosts_test.py LABEL root)
+  endif()
+  add_to_check(python python_package)
+endif()
 
 add_plain_tests(tools command_test.cpp cores_test.cpp ../../tools/cores.cpp SHARDS 2)
 
