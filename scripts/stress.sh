@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 build=$1
 shift
-[[ $# -gt 0 ]] || set -- suites package neon faults sanitizers
+[[ $# -gt 0 ]] || set -- suites package python neon faults sanitizers
 
 for part in "$@"; do
   case $part in
@@ -14,6 +14,11 @@ for part in "$@"; do
         --no-tests=error --parallel "$((2 * $(nproc)))"
       ;;
     package) SHARDWISE_STRESS=1 ./run --cpu package-check ;;
+    python)
+      cmake --build "$build" --parallel "$(nproc)" --target python_package
+      PYTHONPATH=$build/python/site RES_OPTIONS=attempts:0 python tests/python/torch_suite.py
+      scripts/python_install_check.sh
+      ;;
     neon) scripts/neon_check.sh ;;
     faults)
       cmake --build "$build" --parallel "$(nproc)"
@@ -31,7 +36,7 @@ for part in "$@"; do
       cmake --build --preset sanitize --parallel "$(nproc)"
       ctest --preset sanitize
       ;;
-    *) echo "There is no part '$part'; give suites, package, neon, faults or sanitizers." >&2 && exit 2 ;;
+    *) echo "There is no part '$part'; give suites, package, python, neon, faults or sanitizers." >&2 && exit 2 ;;
   esac
 done
 echo "The stress checks passed."
