@@ -11,6 +11,9 @@ target_link_libraries(bench_products PRIVATE bench_peaks)
 target_link_libraries(bench_generate_worker PRIVATE bench_peaks)
 add_custom_target(bench_programs
   DEPENDS shardwise_command bench_worker bench_generate_worker bench_alone bench_products)
+if(TARGET python_package)
+  add_dependencies(bench_programs python_package)
+endif()
 
 # Found by its files: FindMPI needs MPI's compiler wrapper, which names a compiler of its own.
 find_path(MPI_INCLUDE_DIR mpi.h)

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from .backend_suites import BACKEND_SUITES
 from .generation import generation
 from .implementations import Setup, is_installed
 from .instructions import count_instructions
@@ -17,7 +18,7 @@ from .report import format_instructions, format_table, plot
 from .sample_suites import SAMPLE_SUITES
 from .suites import SUITES, Table
 
-TABLE_SUITES = SUITES | MEMORY_SUITES | PIPELINE_SUITES | SAMPLE_SUITES
+TABLE_SUITES = SUITES | MEMORY_SUITES | PIPELINE_SUITES | SAMPLE_SUITES | BACKEND_SUITES
 CHOICES = [*TABLE_SUITES, "pipeline-idle", "products", "generate", "generate-large", "instructions"]
 
 

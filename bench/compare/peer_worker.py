@@ -160,7 +160,7 @@ def main(name: str, device_type: str, path: str) -> None:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if on_gpu else "gloo")
+    dist.init_process_group(os.environ.get("BENCH_BACKEND", "nccl" if on_gpu else "gloo"))
     PeerWorker(name, device).serve(path, dist.get_rank())
     dist.destroy_process_group()
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from .hosts import ADDRESSES, two_hosts
 from .implementations import OURS, Setup
@@ -32,18 +33,20 @@ def with_memory(comparisons: list[Comparison]) -> list[Comparison]:
     return [replace(comparison, shows_memory=True) for comparison in comparisons]
 
 
-def collectives(setup: Setup, rounds: int) -> Iterator[Table]:
-    def requests(work: str, sizes: list[int]) -> dict[str, Request]:
-        # A row is 4 KiB. For all-gather and reduce-scatter, the rows must divide among the ranks.
-        unit = 1 if work == "all_reduce" else setup.ranks
-        return {
-            f"{size} KiB" if size < 1024 else f"{size // 1024} MiB": {
-                "work": work,
-                "rows": max(unit, size // 4 // unit * unit),
-            }
-            for size in sizes
+def collective_requests(setup: Setup, work: str, sizes: list[int]) -> dict[str, Request]:
+    # A row is 4 KiB. For all-gather and reduce-scatter, the rows must divide among the ranks.
+    unit = 1 if work == "all_reduce" else setup.ranks
+    return {
+        f"{size} KiB" if size < 1024 else f"{size // 1024} MiB": {
+            "work": work,
+            "rows": max(unit, size // 4 // unit * unit),
         }
+        for size in sizes
+    }
 
+
+def collectives(setup: Setup, rounds: int) -> Iterator[Table]:
+    requests = partial(collective_requests, setup)
     backend = setup.python("Gloo" if setup.device == "cpu" else "NCCL", both_allocators=False)
     implementations = [setup.ours(), *setup.open_mpi(), *backend]
     yield "all-reduce", run(implementations, requests("all_reduce", [4, *SIZES_KIB]), rounds)
