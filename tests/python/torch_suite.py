@@ -15,19 +15,39 @@ from collections import defaultdict
 from fnmatch import fnmatch
 from pathlib import Path
 
-KNOWN_DIFFERENCES = {}
+WORDS = "the call times out as it should, but the test expects the words of Gloo's message"
+KNOWN_DIFFERENCES = {
+    "test_barrier_timeout_*group": WORDS,
+    "test_monitored_barrier_failure_order": WORDS,
+    "test_monitored_barrier_gloo*": WORDS,
+    "test_monitored_barrier_wait_all_ranks": WORDS,
+    "test_ddp_logging_data_cpu": 'torch logs the name of any added backend as "custom"',
+    "test_get_backend": 'it expects the name "gloo"',
+}
+
+
+def in_place_of_gloo(function, backend):
+    def call(*arguments, **options):
+        if options.get("backend") == "gloo":
+            options["backend"] = backend
+        return function(*arguments, **options)
+
+    return call
 
 
 def run_suite(backend, results, patterns):
-    """Torch's tests read their backend when they are imported, so each backend has a process."""
-    os.environ.update(BACKEND=backend, WORLD_SIZE="3", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    """The tests are told that they run on Gloo, or a quarter of them would be skipped."""
+    os.environ.update(BACKEND="gloo", WORLD_SIZE="4", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     sys.argv[1:] = []
-    from torch.testing._internal.common_distributed import DistTestCases
+    import torch.distributed as dist
+    from torch.testing._internal import common_distributed
 
     import shardwise  # noqa: F401
 
-    for feature in ("ddp", "subgroup", "plugin"):
-        DistTestCases.backend_feature[feature].add("shardwise")
+    dist.init_process_group = in_place_of_gloo(dist.init_process_group, backend)
+    dist.new_group = in_place_of_gloo(dist.new_group, backend)
+    # It asks for 8 ranks, but the tests that it guards use a subgroup of ranks 1 and 2.
+    common_distributed.skip_if_small_worldsize = lambda test: test
     from torch.testing._internal.distributed import distributed_test as stock
 
     class Suite(stock.TestDistBackend, stock.DistributedTest._DistTestBase):
