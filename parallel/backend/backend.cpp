@@ -252,24 +252,18 @@ class ShardwiseBackend final : public c10d::Backend {
     }
     auto run = [=, group = std::move(group), body = std::move(body),
                 state = at::ThreadLocalState()] {
-      std::exception_ptr error;
-      try {
-        const at::ThreadLocalStateGuard callers_state(state);
-        // Like Gloo, it writes into any tensor, and autograd does not see that.
-        const c10::InferenceMode mode(is_inference);
-        const at::AutoDispatchBelowADInplaceOrView below_autograd;
-        if (const auto& job = group->communicator->members().job)
-          job->detector->set_timeout(in_seconds(timeout));
-        group->communicator->run(operation, bytes, [&](CallContext& context) {
-          CollectiveCall call(context, group->gloo.get());
-          body(call);
-        });
-      } catch (...) {
-        error = std::current_exception();
-      }
-      work->complete(error);
+      const at::ThreadLocalStateGuard callers_state(state);
+      // Like Gloo, it writes into any tensor, and autograd does not see that.
+      const c10::InferenceMode mode(is_inference);
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      if (const auto& job = group->communicator->members().job)
+        job->detector->set_timeout(in_seconds(timeout));
+      group->communicator->run(operation, bytes, [&](CallContext& context) {
+        CollectiveCall call(context, group->gloo.get());
+        body(call);
+      });
     };
-    scheduler_->add(std::move(run), is_async);
+    work->start(std::move(run), is_async);
     if (!is_async) work->wait();
     return work;
   }

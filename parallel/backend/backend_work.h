@@ -46,13 +46,30 @@ class CollectiveWork final : public BackendWork {
                  std::shared_ptr<CallScheduler> scheduler)
       : BackendWork(rank, type, std::move(outputs), on_error), scheduler_(std::move(scheduler)) {}
 
+  /// Adds `call` to the scheduler. What it throws becomes this work's error.
+  template <typename Call>
+  void start(Call call, bool in_background) {
+    auto run = [this, call = std::move(call)] {
+      try {
+        call();
+      } catch (...) {
+        error_ = std::current_exception();
+      }
+    };
+    auto self = c10::intrusive_ptr<CollectiveWork>::reclaim_copy(this);
+    number_ =
+        scheduler_->add({std::move(run), [self] { self->complete(self->error_); }}, in_background);
+  }
+
  private:
   void make_progress(std::chrono::milliseconds timeout) override {
-    // A call cannot be left half done, so a wait with a limit leaves it to the background thread.
-    if (timeout == kNoTimeout) scheduler_->run_until([this] { return isCompleted(); });
+    // A call cannot be left half done, so a wait with a limit leaves it to the background.
+    if (timeout == kNoTimeout) scheduler_->await(number_);
   }
 
   std::shared_ptr<CallScheduler> scheduler_;
+  uint64_t number_ = 0;
+  std::exception_ptr error_;
 };
 
 }  // namespace shardwise::detail

@@ -7,49 +7,64 @@
 namespace shardwise::detail {
 namespace {
 
-/// How many calls this thread is running or destroying. It cannot wait for those to end.
-thread_local int calls_on_this_thread = 0;
+/// A further thread starts only while all others are in callbacks.
+constexpr size_t kMaxThreads = 8;
+
+/// Whether this thread is in a call's callbacks or its destructor, whose end it cannot wait for.
+thread_local bool is_in_callbacks = false;
 
 }  // namespace
 
-void CallScheduler::add(Call call, bool in_background) {
+uint64_t CallScheduler::add(Call call, bool in_background) {
   Lock lock(mutex_);
-  if (is_in_call()) {
-    lock.unlock();
-    return call();
-  }
-  if (in_background && !thread_.joinable())
-    thread_ = std::thread(&CallScheduler::serve, shared_from_this());
+  const uint64_t number = started_ + calls_.size();
   calls_.push_back(std::move(call));
-  ++unfinished_;
-  lock.unlock();
-  if (in_background) has_calls_.notify_one();
+  // A callback may go on to wait for the call's future, and no other thread would run the call.
+  if (in_background && !wake_thread() && is_in_callbacks) await(number, lock);
+  return number;
+}
+
+bool CallScheduler::wake_thread() {
+  if (idle_threads_ > 0) {
+    has_calls_.notify_one();
+    return true;
+  }
+  if (threads_.size() == kMaxThreads) return false;
+  threads_.emplace_back(&CallScheduler::serve, shared_from_this());
+  ++idle_threads_;
+  return true;
 }
 
 void CallScheduler::run_next(Lock& lock) {
   Call call = std::move(calls_.front());
   calls_.pop_front();
-  const std::thread::id outer = std::exchange(runner_, std::this_thread::get_id());
-  ++calls_on_this_thread;
+  ++started_;
   lock.unlock();
-  call();
+  call.run();
   lock.lock();
-  runner_ = outer;
-  if (!calls_.empty()) has_calls_.notify_one();
+  ++ended_;
+  if (!calls_.empty()) wake_thread();
   call_ended_.notify_all();
 
-  // Freeing a tensor may wait for Python's lock, so the next call must not wait for that.
+  // Freeing a tensor may wait for Python's lock, so that too is done beside the next call.
   lock.unlock();
-  call = nullptr;
+  const bool outer = std::exchange(is_in_callbacks, true);
+  call.callbacks();
+  call = {};
+  is_in_callbacks = outer;
   lock.lock();
-  --calls_on_this_thread;
-  if (--unfinished_ == 0) call_ended_.notify_all();
+  if (++destroyed_ == started_) call_ended_.notify_all();
 }
 
-void CallScheduler::run_until(const std::function<bool()>& is_done) {
+void CallScheduler::await(uint64_t number) {
   Lock lock(mutex_);
-  while (!is_done()) {
-    if (can_run()) {
+  await(number, lock);
+}
+
+void CallScheduler::await(uint64_t number, Lock& lock) {
+  while (ended_ <= number) {
+    // The program's own threads leave other calls alone, whose callbacks might wait for them.
+    if (can_run() && (started_ == number || is_in_callbacks)) {
       run_next(lock);
     } else {
       call_ended_.wait(lock);
@@ -65,28 +80,33 @@ void CallScheduler::serve() {
   Lock lock(mutex_);
   while (true) {
     has_calls_.wait(lock, [&] { return closed_ || can_run(); });
+    --idle_threads_;
     if (!can_run()) return;
     run_next(lock);
+    ++idle_threads_;
   }
 }
 
 bool CallScheduler::is_idle() {
   const Lock lock(mutex_);
-  return calls_.empty() && runner_ == std::thread::id();
+  return calls_.empty() && started_ == ended_;
 }
 
 void CallScheduler::drain() {
-  run_until([&] { return calls_on_this_thread > 0 ? calls_.empty() : unfinished_ == 0; });
+  Lock lock(mutex_);
+  if (const uint64_t added = started_ + calls_.size(); added > 0) await(added - 1, lock);
+  if (is_in_callbacks) return;
+  call_ended_.wait(lock, [&] { return calls_.empty() && destroyed_ == started_; });
 }
 
 void CallScheduler::close() {
   drain();
   Lock lock(mutex_);
   closed_ = true;
-  std::thread thread = std::move(thread_);
+  std::vector<std::thread> threads = std::exchange(threads_, {});
   lock.unlock();
-  has_calls_.notify_one();
-  if (thread.joinable()) calls_on_this_thread > 0 ? thread.detach() : thread.join();
+  has_calls_.notify_all();
+  for (std::thread& thread : threads) is_in_callbacks ? thread.detach() : thread.join();
 }
 
 }  // namespace shardwise::detail

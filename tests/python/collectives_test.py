@@ -79,19 +79,32 @@ class Collectives(unittest.TestCase):
 
         self.assertEqual(run_job(2, body), [[[4], [4], [0]]] * 2)
 
-    def test_a_callback_may_make_a_call_and_wait_for_it(self):
+    def test_callbacks_may_make_calls_and_wait_for_them(self):
+        """There are more of them than background threads."""
+
         def body(rank):
             def again(future):
                 return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
 
-            futures = []
-            for i in range(20):
-                future = dist.all_reduce(torch.ones(i + 1), async_op=True).get_future()
-                time.sleep(0.01 * (i % 2 == rank))  # so that it is complete on only one rank
-                futures.append(future.then(again))
+            time.sleep(0.2 * rank)
+            works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(30)]
+            futures = [work.get_future().then(again) for work in works]
             return listed(future.wait() for future in futures)
 
-        self.assertEqual(run_job(2, body), [[[4] * (i + 1) for i in range(20)]] * 2)
+        self.assertEqual(run_job(2, body), [[[4]] * 30] * 2)
+
+    def test_a_callbacks_call_follows_the_calls_that_were_started_before_it(self):
+        def body(rank):
+            a, b, c = (torch.tensor([scale]) for scale in (1, 10, 100))
+            time.sleep(0.2 * rank)
+            first, second = (dist.all_reduce(x, async_op=True).get_future() for x in (a, b))
+            waiting = first.then(lambda _: second.wait())
+            time.sleep(0.2 * rank)  # so that `first` is complete by now on only one rank
+            first.then(lambda _: dist.all_reduce(c)).wait()
+            waiting.wait()
+            return listed([a, b, c])
+
+        self.assertEqual(run_job(2, body), [[[2], [20], [200]]] * 2)
 
     def test_async_calls_on_two_groups_may_start_in_any_order(self):
         def body(rank):
