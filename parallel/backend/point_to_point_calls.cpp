@@ -62,7 +62,7 @@ class PointToPointCalls::Transfer final : public BackendWork {
     });
   }
 
-  int sourceRank() const override { return transfer_->sourceRank(); }
+  int sourceRank() const override { return source_; }
   bool isCompleted() override {
     watch_in_background();
     return BackendWork::isCompleted();
@@ -106,9 +106,13 @@ class PointToPointCalls::Transfer final : public BackendWork {
       const c10::InferenceMode mode(tensor_.is_inference());
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
       if (!is_send() && !buffer_[0].is_same(tensor_)) tensor_.copy_(buffer_[0]);
+      if (!is_send()) source_ = transfer_->sourceRank();
     } catch (...) {
       error = std::current_exception();
     }
+    // Peers learn that this rank has left from its sockets, which a kept work must not hold open.
+    transfer_.reset();
+    shared_.reset();
     complete(error);
   }
 
@@ -120,10 +124,15 @@ class PointToPointCalls::Transfer final : public BackendWork {
     const Deadline deadline(seconds);
     shared_->run_blocking([transfer = transfer_] { transfer->wait(); },
                           [&] {
-                            watchdog.check({});  // a peer may leave once it has done its part
-                            if (const auto crash = detector().find_crash(peers());
-                                crash && peer_ == kAnySource)
-                              throw PeerFailure(*crash);
+                            // A peer may exit once it has done its part, and Gloo notices a lost
+                            // one. But a receive from any rank would wait on even after the last
+                            // has gone.
+                            const auto has_gone = [&](int rank) {
+                              return detector().find_failure({&rank, 1}).has_value();
+                            };
+                            const bool is_alone =
+                                peer_ == kAnySource && std::ranges::all_of(peers(), has_gone);
+                            watchdog.check(is_alone ? peers() : std::vector<int>());
                             if (deadline.passed()) throw detector().timeout(peers(), seconds);
                           });
     log.end(entry, /*failed=*/false);
@@ -156,6 +165,7 @@ class PointToPointCalls::Transfer final : public BackendWork {
   int peer_;
   std::chrono::milliseconds timeout_;
   c10::intrusive_ptr<c10d::Work> transfer_;
+  int source_ = -1;
   std::atomic<bool> is_watched_ = false;
 };
 

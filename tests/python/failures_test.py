@@ -77,6 +77,31 @@ class Failures(unittest.TestCase):
         errors = run_job(2, lambda rank: rank == 0 and error_of(dist.barrier))
         self.assertIn("rank 1 left early", errors[0])
 
+    def test_a_kept_send_does_not_hide_that_its_rank_has_left(self):
+        def body(rank):
+            group, x, error = dist.new_group(), torch.ones(1), None
+            if rank == 1:
+                (kept := dist.isend(x, 0, group)).wait()
+                dist.destroy_process_group(group)
+                assert kept.is_completed()
+            else:
+                dist.recv(x, 1, group)
+                error = error_of(lambda: dist.recv(x, 1, group))
+            dist.barrier()
+            return error
+
+        self.assertIn("rank 1 left early", run_job(2, body)[0])
+
+    def test_a_receive_from_any_rank_outlasts_a_sender_that_has_exited(self):
+        def body(rank):
+            if rank == 0:
+                return [dist.recv(torch.ones(1)) for _ in range(2)]
+            time.sleep(0.8 * (rank - 1))
+            dist.send(torch.ones(1), 0)
+            os._exit(0)
+
+        self.assertEqual(sorted(run_job(3, body)[0]), [1, 2])
+
     def test_a_timeout_names_the_absent_rank(self):
         limit = timedelta(seconds=0.5)
 
