@@ -1,6 +1,5 @@
 #include "parallel/backend/process_group.h"
 
-#include <ATen/Functions.h>
 #include <ATen/Parallel.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -72,10 +71,7 @@ void connect_now(GroupConnections& group) {
       return gloo.barrier();
     });
     group.gloo_backend = *backend;
-    // An all-to-all uses each connection that a transport has.
-    const std::vector<int64_t> ones(call.size(), 1);
-    const at::Tensor sent = at::zeros({call.size()}, at::kByte);
-    call.host().all_to_all(call.fingerprint(), sent, {0, ones}, sent.clone(), {0, ones});
+    call.host().checked_barrier(call.fingerprint());
   });
 }
 

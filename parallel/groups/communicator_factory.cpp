@@ -20,10 +20,11 @@ bool CommunicatorFactory::can_share_memory(const Members& members) const {
 
 std::unique_ptr<Transport> CommunicatorFactory::host_transport(
     const std::string& name, const Members& members, const std::optional<Region>& region) const {
-  if (layout_.backend == "gloo") return make_gloo_transport(members, layout_.reduce_in_float32);
+  // A subgroup's ranks on one host have no way to agree that /dev/shm is full, and carry on.
+  if (layout_.backend == "gloo" || (members.is_subgroup && members.spans_hosts()))
+    return make_gloo_transport(members, layout_.reduce_in_float32);
   const bool short_of_room = lacks_shared_memory(members, region);
-  if (layout_.backend == "shm" &&
-      (short_of_room || members.on_this_host().size() < members.size())) {
+  if (layout_.backend == "shm" && (short_of_room || members.spans_hosts())) {
     reject(layout_, "backend",
            concat("`backend: shm` cannot serve group '", name, "': ",
                   short_of_room ? "/dev/shm is full or missing" : "its ranks are not on one host",
@@ -61,9 +62,8 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect_subgroup(
     const std::string& name, const Members& members, const Communicator& parent) const {
   const bool parent_found_no_room = can_share_memory(parent.members()) && !parent.shares_memory();
   std::optional<Region> region;
-  if (can_share_memory(members) && !parent_found_no_room) {
-    const Members local = members.on_this_host();
-    region = find_or_reserve_region(*members.job->registry, local.ranks, local.key);
+  if (can_share_memory(members) && !members.spans_hosts() && !parent_found_no_room) {
+    region = find_or_reserve_region(*members.job->registry, members.ranks, members.key);
     if (!region) {
       // Gloo cannot stand in, since its store may have ended after start-up.
       const std::string cause = concat("cannot connect '", name, "': /dev/shm is full; make room ",

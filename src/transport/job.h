@@ -59,6 +59,7 @@ struct Members {
     local.rank = static_cast<int>(std::ranges::find(local.ranks, job->rank) - local.ranks.begin());
     return local;
   }
+  bool spans_hosts() const { return on_this_host().size() < size(); }
 };
 
 }  // namespace shardwise::detail

@@ -56,6 +56,8 @@ class TwoLevelTransport final : public Transport {
 
   // A rank passes on a mismatch by giving the next step a fingerprint that no other rank gives.
   void checked_barrier(Fingerprint fingerprint) override {
+    // The first call makes every connection, since the store may end before a later one.
+    if (!std::exchange(is_connected_, true)) step(0, [&] { direct_->checked_barrier(kUnchecked); });
     bool agreed = matches([&] { on_host([&] { local_->checked_barrier(fingerprint); }); });
     between_hosts([&] {
       agreed &= matches([&] { leaders_->checked_barrier(agreed ? fingerprint : host_ + 1); });
@@ -182,7 +184,7 @@ class TwoLevelTransport final : public Transport {
     return false;
   }
   void compare(Fingerprint fingerprint) {
-    if (fingerprint != kUnchecked) checked_barrier(fingerprint);
+    if (fingerprint != kUnchecked || !is_connected_) checked_barrier(fingerprint);
   }
 
   int host_of(int member) const {
@@ -254,6 +256,7 @@ class TwoLevelTransport final : public Transport {
   int size_;
   int host_;
   bool reduce_in_float32_;
+  bool is_connected_ = false;
   std::unique_ptr<Transport> local_;
   std::unique_ptr<Transport> direct_;   // Gloo between all members
   std::unique_ptr<Transport> leaders_;  // null on the other ranks
