@@ -66,6 +66,20 @@ class Hosts(unittest.TestCase):
         for error in self.run_on("aabb", body, may_die=[3])[0][:3]:
             self.assertIn("rank 3 died", error)
 
+    def test_a_rank_that_fails_and_lives_on_ends_the_other_hosts_wait(self):
+        def body(rank):
+            group, error = dist.new_group(), None
+            dist.barrier()
+            if rank == 0:
+                group.abort()
+            else:
+                error = error_of(lambda: dist.barrier(group))
+            dist.barrier()
+            return error
+
+        for error in self.run_on("aab", body)[0][1:]:
+            self.assertIn("rank 0 called abort()", error)
+
     def test_without_shared_memory_all_calls_work_after_one_warning(self):
         _, warnings = self.run_on("aa", lambda _: compare_with_gloo([0, 1]), read_only=True)
         for lines in warnings:

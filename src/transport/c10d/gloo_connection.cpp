@@ -164,11 +164,16 @@ class GlooConnection final : public C10dConnection {
     const Deadline deadline(detector_.timeout_seconds() + std::max(grace, GracePeriod::seconds()));
     const Deadline report_at = report_delay(detector_);
     bool reported = false;
+    Deadline ask_at(1);
     try {
       worker_->run(std::move(task), [&] {
         watchdog.check(awaited);
         if (task_count_ > 0 && !reported && report_at.passed()) reported = report_waiting();
         if (deadline.passed()) throw detector_.timeout(find_absent());
+        // A rank of another host may have failed and yet live on, with its sockets open.
+        if (!ask_at.passed()) return;
+        if (const auto failure = posted_failure()) throw PeerFailure(failed_first(*failure));
+        ask_at = Deadline(1);
       });
     } catch (const PeerFailure&) {
       throw;
@@ -212,16 +217,17 @@ class GlooConnection final : public C10dConnection {
   }
 
   /// The cause that a rank of another host has written to the store.
-  std::optional<std::string> posted_failure() const {
-    if (!state_->backend || members_.job->hosts.empty()) return std::nullopt;
+  std::optional<std::string> posted_failure() {
+    if (task_count_ == 0 || members_.job->hosts.empty() || !store_answers_) return std::nullopt;
     const auto cause = ask_store([store = state_->job_store] {
       return store->check({kFailureKey}) ? store->get_to_str(kFailureKey) : "";
     });
+    store_answers_ = cause.has_value();
     return cause == "" ? std::nullopt : cause;
   }
 
   /// Gloo reports only that a socket closed. The host registry may know which rank failed and why.
-  std::string explain_error(const std::exception& error) const {
+  std::string explain_error(const std::exception& error) {
     for (int attempt = 0; attempt < 3; ++attempt) {
       std::this_thread::sleep_for(kPollInterval);
       if (const auto failure = detector_.find_failure(members_.ranks)) return *failure;
@@ -244,6 +250,7 @@ class GlooConnection final : public C10dConnection {
   std::optional<BlockingWorker> worker_;
   Clock::duration waited_ = {};
   bool members_arrived_ = false;
+  bool store_answers_ = true;
   uint64_t task_count_ = 0;  // since connecting; the same on all members
 };
 
