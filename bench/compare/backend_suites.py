@@ -25,7 +25,7 @@ WITH_OWN_MEMORY = [
 
 
 def on_both_backends(setup: Setup, peer: str) -> list[Implementation]:
-    """The same program and settings twice. Only the name of the backend differs."""
+    """The same program with the same settings, which suit Gloo. Only the backend's name differs."""
     gloo = replace(setup.fastest_python(peer, in_one_process=False), name="Gloo")
     command = shutil.which("shardwise")
     site = Path(command or "").parent.parent / "python" / "site"
@@ -36,12 +36,19 @@ def on_both_backends(setup: Setup, peer: str) -> list[Implementation]:
     return [replace(gloo, name=OURS, variables=variables), gloo]
 
 
+def with_untuned_gloo(setup: Setup, peer: str) -> list[Implementation]:
+    """Also Gloo under the scheduling that a program gets unless it asks for another."""
+    ours, gloo = on_both_backends(setup, peer)
+    command = ["--other" if word == "--batch" else word for word in gloo.commands[0]]
+    return [ours, gloo, replace(gloo, name="untuned Gloo", commands=[command])]
+
+
 def backend(setup: Setup, rounds: int) -> Iterator[Table]:
     if setup.device != "cpu":
         print("The suite `backend` is left out: the backend takes only CPU tensors.\n")
         return
     sums = collective_requests(setup, "all_reduce", [4, *SIZES_KIB])
-    yield "all-reduce from Python", run(on_both_backends(setup, "Gloo"), sums, rounds)
+    yield "all-reduce from Python", run(with_untuned_gloo(setup, "Gloo"), sums, rounds)
     token = BLOCKS | {"work": "token", "batch": 1, "length": 1, "width": 384 * setup.ranks}
     step = STEP | {"batch": 2 * setup.ranks}
     comparisons = []
@@ -50,7 +57,7 @@ def backend(setup: Setup, rounds: int) -> Iterator[Table]:
         ("a GPT-2 step with DistributedDataParallel", "DistributedDataParallel", step),
         ("a GPT-2 step with FSDP2", ZERO_3_PEER, step),
     ]:
-        comparisons += run(on_both_backends(setup, peer), {label: request}, rounds)
+        comparisons += run(with_untuned_gloo(setup, peer), {label: request}, rounds)
     yield "an unchanged program", comparisons
 
 
