@@ -24,14 +24,17 @@ struct KnownBackends {
   std::vector<WeakBackend> backends;
 };
 
+torch::jit::Stack call_python(const char* name) {
+  torch::jit::Stack stack;
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
+  return stack;
+}
+
+bool is_handling_exception() { return call_python("shardwise::is_handling_exception")[0].toBool(); }
+
 /// Calls an empty Python function. If Ctrl-C has ended a wait, Python then raises its
 /// KeyboardInterrupt, in place of the wait's error.
-void run_signal_handlers() {
-  torch::jit::Stack no_arguments;
-  c10::Dispatcher::singleton()
-      .findSchemaOrThrow("shardwise::run_signal_handlers", "")
-      .callBoxed(no_arguments);
-}
+void run_signal_handlers() { call_python("shardwise::run_signal_handlers"); }
 
 /// Gives `group` a CPU backend. `world_ranks` is empty for the world.
 void attach_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group, int64_t timeout_ms,
@@ -41,7 +44,8 @@ void attach_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group, int64_t
                                      .size = group->getSize(),
                                      .timeout = std::chrono::milliseconds(timeout_ms),
                                      .world_ranks = {world_ranks.begin(), world_ranks.end()},
-                                     .on_error = run_signal_handlers});
+                                     .on_error = run_signal_handlers,
+                                     .is_handling_exception = is_handling_exception});
   group->setBackend(c10::kCPU, c10d::ProcessGroup::BackendType::CUSTOM, backend);
   KnownBackends& known = KnownBackends::instance();
   const std::lock_guard lock(known.mutex);
@@ -68,6 +72,7 @@ TORCH_LIBRARY(shardwise, library) {
   library.def("attach_backend", attach_backend);
   library.def("finish_calls", finish_calls);
   library.def("watch_interrupts", watch_interrupts);
+  library.def("is_handling_exception() -> bool");
   library.def("run_signal_handlers() -> ()");
 }
 

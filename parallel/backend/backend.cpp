@@ -47,13 +47,14 @@ class ShardwiseBackend final : public c10d::Backend {
   explicit ShardwiseBackend(const BackendSetup& setup)
       : Backend(setup.rank, setup.size),
         on_error_(setup.on_error),
+        is_handling_exception_(setup.is_handling_exception),
         timeout_(setup.timeout),
         group_(connect_process_group(setup)),
         transfers_(std::make_shared<PointToPointCalls>(*group_, on_error_)) {}
 
   ~ShardwiseBackend() override {
     if (std::uncaught_exceptions() > 0) abandon_pending_calls();
-    shutdown();
+    close();
   }
 
   const std::string getBackendName() const override { return "shardwise"; }
@@ -68,12 +69,8 @@ class ShardwiseBackend final : public c10d::Backend {
     if (!owner_.is_inherited()) scheduler_->drain();
   }
   void shutdown() override {
-    if (owner_.is_inherited()) return;
-    scheduler_->close();
-    std::unique_lock lock(mutex_);
-    const auto last_group = std::move(group_);
-    const auto last_transfers = std::move(transfers_);
-    lock.unlock();
+    if (is_handling_exception_ != nullptr && is_handling_exception_()) abandon_pending_calls();
+    close();
   }
   void abort() override {
     if (const auto job = job_if_open())
@@ -213,7 +210,16 @@ class ShardwiseBackend final : public c10d::Backend {
   }
 
  private:
-  /// A copy of one of the members that `shutdown` clears.
+  void close() {
+    if (owner_.is_inherited()) return;
+    scheduler_->close();
+    std::unique_lock lock(mutex_);
+    const auto last_group = std::move(group_);
+    const auto last_transfers = std::move(transfers_);
+    lock.unlock();
+  }
+
+  /// A copy of one of the members that `close` clears.
   template <typename Member>
   Member open(const Member& member, const char* operation) {
     if (owner_.is_inherited()) {
@@ -256,9 +262,12 @@ class ShardwiseBackend final : public c10d::Backend {
       // Like Gloo, it writes into any tensor, and autograd does not see that.
       const c10::InferenceMode mode(is_inference);
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
-      if (const auto& job = group->communicator->members().job)
-        job->detector->set_timeout(in_seconds(timeout));
+      const auto& job = group->communicator->members().job;
+      if (job) job->detector->set_timeout(in_seconds(timeout));
       group->communicator->run(operation, bytes, [&](CallContext& context) {
+        // A rank that gave up this call has left its part behind, which would complete it here.
+        if (const auto failure = job ? job->detector->find_failure({}) : std::nullopt)
+          throw PeerFailure(*failure);
         CollectiveCall call(context, group->gloo.get());
         body(call);
       });
@@ -270,6 +279,7 @@ class ShardwiseBackend final : public c10d::Backend {
 
   OwningProcess owner_;
   ErrorHook on_error_;
+  bool (*is_handling_exception_)();
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<uint64_t> calls_ = 0;
   std::shared_ptr<CallScheduler> scheduler_ = make_process_owned<CallScheduler>();

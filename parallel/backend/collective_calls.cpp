@@ -87,9 +87,15 @@ std::vector<int64_t> CollectiveCall::describe_list(const Tensors& list, const Te
   return lengths;
 }
 
+void CollectiveCall::describe_root(int64_t root) {
+  call_.signature.root = static_cast<int>(root);
+  require(root >= 0 && root < call_.size(), "root ", root, " is not in this group of ",
+          call_.size());
+}
+
 void CollectiveCall::describe_rooted(const Tensor& own, const Tensors& list, int64_t root) {
   describe_values(own);
-  describe_root(call_, static_cast<int>(root));
+  describe_root(root);
   if (call_.rank() != root) return;
   for (const int64_t length : check_list(list, own)) {
     require(length == own.numel(), "a tensor in the list has ", length,
@@ -154,7 +160,7 @@ Tensor CollectiveCall::reduce_bitwise(const Tensors& parts, Op op) {
 
 void CollectiveCall::broadcast(const Tensor& x, int64_t root) {
   describe_values(x);
-  describe_root(call_, static_cast<int>(root));
+  describe_root(root);
   if (call_.rank() != root) check_writable(x);
   const Tensor values = dense(x);
   call_.host().broadcast(call_.fingerprint(), values, static_cast<int>(root));
@@ -174,7 +180,7 @@ void CollectiveCall::all_reduce(const Tensor& x, Op op) {
 
 void CollectiveCall::reduce(const Tensor& x, int64_t root, Op op) {
   describe_values(x);
-  describe_root(call_, static_cast<int>(root));
+  describe_root(root);
   const Tensors parts = only_at(root, x);
   reduce_scatter(parts[call_.rank()], parts, op);
 }

@@ -49,6 +49,7 @@ class CollectiveCall {
   std::vector<int64_t> check_list(const Tensors& list, const at::Tensor& like) const;
   /// The same, for lengths that all ranks must agree on. This rank's must be that of `own`.
   std::vector<int64_t> describe_list(const Tensors& list, const at::Tensor& own);
+  void describe_root(int64_t root);
   void describe_rooted(const at::Tensor& own, const Tensors& list, int64_t root);
   /// Empty for a bitwise operation.
   std::optional<ReduceOp> describe_op(const at::Tensor& x, Op op);

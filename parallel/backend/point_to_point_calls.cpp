@@ -118,8 +118,8 @@ class PointToPointCalls::Transfer final : public BackendWork {
 
   void await_transfer(double seconds) {
     CallLog& log = *shared_->members.job->calls;
-    const uint64_t entry = log.begin(shared_->name, ++shared_->calls, operation(),
-                                     "a transfer " + direction(), 0, /*blocks=*/false);
+    const uint64_t entry = log.begin(shared_->name + ", point to point", ++shared_->calls,
+                                     operation(), "a transfer " + direction(), 0, /*blocks=*/false);
     Watchdog watchdog(detector());
     const Deadline deadline(seconds);
     shared_->run_blocking([transfer = transfer_] { transfer->wait(); },

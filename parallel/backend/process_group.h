@@ -15,6 +15,8 @@ struct BackendSetup {
   std::chrono::milliseconds timeout;
   std::vector<int> world_ranks = {};  // of a subgroup's members, for messages
   ErrorHook on_error = nullptr;
+  /// If it is true during a shutdown, unfinished calls fail, since peers may never make them.
+  bool (*is_handling_exception)() = nullptr;
 };
 
 /// One process group's connections to its other ranks. In a group of one, all but the communicator

@@ -21,6 +21,12 @@ def check_torch_version() -> None:
         )
 
 
+def is_handling_exception() -> bool:
+    """True in an `except` block, or in a `finally` block that an error has led to."""
+    error = sys.exc_info()[1]
+    return error is not None and not isinstance(error, SystemExit)
+
+
 def finish_calls() -> None:
     """Background threads need Python to free their tensors, so they must end before it does."""
     torch.ops.shardwise.finish_calls(hasattr(sys, "last_value"))  # an uncaught exception sets it
@@ -33,5 +39,6 @@ def load_library() -> object:
     torch.ops.load_library(FOLDER / "libshardwise_backend.so")
     operators = torch.library.Library("shardwise", "IMPL")
     operators.impl("run_signal_handlers", lambda: None, "CompositeExplicitAutograd")
+    operators.impl("is_handling_exception", is_handling_exception, "CompositeExplicitAutograd")
     atexit.register(finish_calls)
     return operators

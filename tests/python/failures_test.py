@@ -122,6 +122,31 @@ class Failures(unittest.TestCase):
             self.assertIn("timed out after 0.5 s waiting for rank 2;", error)
             self.assertIn("raise `timeout`", error)
 
+    def test_a_call_that_another_rank_has_given_up_fails(self):
+        def body(rank):
+            group = dist.new_group()
+            if rank == 0:
+                error_of(lambda: dist.monitored_barrier(group, timedelta(seconds=0.1)))
+            dist.barrier()
+            return error_of(lambda: dist.monitored_barrier(group))
+
+        self.assertIn("timed out after 0.1 s waiting for rank 1", run_job(2, body)[1])
+
+    def test_destroying_a_group_after_an_exception_waits_for_nobody(self):
+        def fail():
+            try:
+                dist.all_reduce(torch.ones(1), async_op=True)
+                raise ValueError("the disk is on fire")
+            finally:
+                dist.destroy_process_group()
+
+        def body(rank):
+            if rank == 1:
+                return error_of(fail, ValueError)
+            return error_of(lambda: dist.recv(torch.ones(1), 1))
+
+        self.assertIn("rank 1 threw an exception", run_job(2, body)[0])
+
     def test_a_wait_with_a_limit_leaves_the_call_running(self):
         def body(rank):
             later, x = dist.new_group(), torch.ones(1)
