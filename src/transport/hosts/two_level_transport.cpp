@@ -21,6 +21,9 @@ namespace {
 constexpr double kLeaderGraceSeconds = 2;
 constexpr double kFollowerGraceSeconds = 5;
 
+/// The most that a leader receives in one round of a reduce-scatter.
+constexpr int64_t kRoundBytes = 4 << 20;
+
 class TwoLevelTransport final : public Transport {
  public:
   TwoLevelTransport(const Members& members, std::unique_ptr<Transport> local,
@@ -82,7 +85,8 @@ class TwoLevelTransport final : public Transport {
       const auto count = std::ssize(hosts_);
       std::vector<int64_t> lengths(count, in.numel() / count);
       for (int64_t host = 0; host < in.numel() % count; ++host) ++lengths[host];
-      const at::Tensor slice = reduce_to_hosts(sums.view(-1), lengths, op, in);
+      const at::Tensor slice = new_like(in, {lengths[host_]});
+      reduce_to_hosts(sums.view(-1), lengths, op, slice);
       leaders_->all_gather(kUnchecked, slice, out.view(-1), {0, lengths});
     });
     from_leader([&] { local_->broadcast(kUnchecked, out, 0); });
@@ -97,8 +101,8 @@ class TwoLevelTransport final : public Transport {
     for_each_slot(sums, parts, host_major_, to_slot);
     on_host([&] { local_->all_reduce(kUnchecked, sums, sums, step_of(op)); });
     const std::vector<int64_t> lengths = host_lengths(parts);
-    at::Tensor ours = new_like(in, {lengths[host_]});
-    between_hosts([&] { ours = reduce_to_hosts(sums, lengths, op, in); });
+    const at::Tensor ours = new_like(in, {lengths[host_]});
+    between_hosts([&] { reduce_to_hosts(sums, lengths, op, ours); });
     from_leader([&] { local_->broadcast(kUnchecked, ours, 0); });
     const auto own = ours.split_with_sizes(lengths_of(parts, hosts_[host_]))[local_rank(rank_)];
     out.view(-1).copy_(own);
@@ -241,13 +245,28 @@ class TwoLevelTransport final : public Transport {
     if (op == ReduceOp::Mean) total.div_(size_);
   }
 
-  /// This host's part of the result of all hosts' `partial`, in the dtype of `like`.
-  at::Tensor reduce_to_hosts(const at::Tensor& partial, at::IntArrayRef lengths, ReduceOp op,
-                             const at::Tensor& like) const {
-    const at::Tensor total = new_like(partial, {lengths[host_]});
-    leaders_->reduce_scatter(kUnchecked, partial, {0, lengths}, total, step_of(op));
-    finish(total, op);
-    return total.dtype() == like.dtype() ? total : new_like(like, total.sizes()).copy_(total);
+  /// Writes this host's part of the result of all hosts' `partial` into `out`. A leader receives
+  /// its part from every host, so a long part goes in rounds.
+  void reduce_to_hosts(const at::Tensor& partial, at::IntArrayRef lengths, ReduceOp op,
+                       const at::Tensor& out) const {
+    const int64_t limit =
+        std::max<int64_t>(1024, kRoundBytes / partial.element_size() / std::ssize(hosts_));
+    const int64_t longest = std::ranges::max(lengths);
+    const Tensors parts = partial.split_with_sizes(lengths);
+    for (int64_t first = 0; first < longest; first += limit) {
+      Tensors pieces;
+      std::vector<int64_t> counts;
+      for (const at::Tensor& part : parts) {
+        pieces.push_back(part.slice(0, first, first + limit));
+        counts.push_back(pieces.back().numel());
+      }
+      at::Tensor sent = longest <= limit ? partial : new_like(partial, {c10::sum_integers(counts)});
+      if (longest > limit) at::cat_out(sent, pieces);
+      const at::Tensor total = new_like(partial, {counts[host_]});
+      leaders_->reduce_scatter(kUnchecked, sent, {0, counts}, total, step_of(op));
+      finish(total, op);
+      out.slice(0, first, first + limit).copy_(total);
+    }
   }
 
   std::vector<std::vector<int>> hosts_;
