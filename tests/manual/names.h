@@ -3,7 +3,9 @@
 // What the manual's fragments use without declaring it. They are compiled, and never linked.
 
 #include <shardwise/models/causal_lm.h>
+#include <shardwise/parallel/c10d_backend.h>
 #include <torch/csrc/autograd/profiler_kineto.h>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
 
 #include <iostream>
 
