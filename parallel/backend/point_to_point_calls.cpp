@@ -15,8 +15,7 @@ namespace shardwise::detail {
 struct PointToPointCalls::Shared {
   std::string name;
   Members members;
-  std::shared_ptr<C10dConnection> connection;  // it keeps the sockets from forked children
-  c10::intrusive_ptr<c10d::Backend> gloo;
+  std::shared_ptr<GlooConnection> gloo;
   ErrorHook on_error = nullptr;
   std::atomic<uint64_t> calls = 0;
   std::mutex mutex;
@@ -55,7 +54,7 @@ class PointToPointCalls::Transfer final : public BackendWork {
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
       buffer_ = {dense(tensor_)};
       const BlockSigpipe for_the_socket;
-      c10d::Backend& gloo = *shared_->gloo;
+      c10d::Backend& gloo = *shared_->gloo->backend();
       transfer_ = is_send()             ? gloo.send(buffer_, peer_, tag)
                   : peer_ == kAnySource ? gloo.recvAnysource(buffer_, tag)
                                         : gloo.recv(buffer_, peer_, tag);
@@ -173,8 +172,7 @@ PointToPointCalls::PointToPointCalls(const GroupConnections& group, ErrorHook on
     : shared_(make_process_owned<Shared>()) {
   shared_->name = group.communicator->name();
   shared_->members = group.communicator->members();
-  shared_->connection = group.gloo;
-  shared_->gloo = group.gloo_backend;
+  shared_->gloo = group.gloo;
   shared_->on_error = on_error;
 }
 

@@ -10,7 +10,6 @@
 #include "config/validation.h"
 #include "launch/rendezvous.h"
 #include "shardwise/errors.h"
-#include "transport/c10d/gloo_connection.h"
 #include "transport/hosts/host_transport.h"
 
 namespace shardwise::detail {
@@ -49,8 +48,8 @@ void warn_of_fallback(Rendezvous& rendezvous, const Members& members,
                       const std::optional<Region>& region) {
   const Job& job = *members.job;
   const int first = members.ranks.front();
-  const bool is_apart = !job.hosts.empty() && is_on_first_machine(rendezvous, members) &&
-                        job.host_of(job.rank) != job.host_of(first);
+  const bool is_apart =
+      !job.hosts.empty() && is_on_first_machine(rendezvous, members) && !job.is_here(first);
   if (lacks_shared_memory(members, region)) {
     TORCH_WARN_ONCE("Shardwise uses Gloo on rank ", job.rank,
                     ", which is slower, because /dev/shm ",
@@ -65,12 +64,7 @@ void warn_of_fallback(Rendezvous& rendezvous, const Members& members,
 
 void connect_now(GroupConnections& group) {
   group.communicator->run("start-up", 0, [&](CallContext& call) {
-    const auto backend = std::make_shared<c10::intrusive_ptr<c10d::Backend>>();
-    group.gloo->run([backend](c10d::Backend& gloo) {
-      *backend = c10::intrusive_ptr<c10d::Backend>::reclaim_copy(&gloo);
-      return gloo.barrier();
-    });
-    group.gloo_backend = *backend;
+    group.gloo->run([](c10d::Backend& gloo) { return gloo.barrier(); });
     call.host().checked_barrier(call.fingerprint());
   });
 }

@@ -4,7 +4,7 @@
 
 #include "parallel/backend/backend_work.h"
 #include "parallel/groups/communicator.h"
-#include "transport/c10d/c10d_connection.h"
+#include "transport/c10d/gloo_connection.h"
 
 namespace shardwise::detail {
 
@@ -19,13 +19,12 @@ struct BackendSetup {
   bool (*is_handling_exception)() = nullptr;
 };
 
-/// One process group's connections to its other ranks. In a group of one, all but the communicator
-/// are null.
+/// One process group's connections to its other ranks.
 struct GroupConnections {
   std::shared_ptr<Communicator> communicator;
-  /// For what the communicator does not do.
-  std::shared_ptr<C10dConnection> gloo;
-  c10::intrusive_ptr<c10d::Backend> gloo_backend;  // the one inside `gloo`
+  /// For what the communicator does not do. Null in a group of one. It shares no sockets with the
+  /// communicator's own Gloo, whose messages would collide with the tags of a program's sends.
+  std::shared_ptr<GlooConnection> gloo;
 };
 
 /// Waits for all ranks. Nothing connects later, since the store may end with its rank.

@@ -3,6 +3,7 @@
 #include "config/validation.h"
 #include "shardwise/errors.h"
 #include "transport/c10d/c10d_transport.h"
+#include "transport/c10d/gloo_connection.h"
 #include "util/text.h"
 
 namespace shardwise::detail {
@@ -15,7 +16,7 @@ CommunicatorFactory::CommunicatorFactory(const Layout& layout, const Members& wo
       nccl_(use_nccl ? make_nccl_communicators(world, device, layout.share_gpus) : nullptr) {}
 
 bool CommunicatorFactory::can_share_memory(const Members& members) const {
-  return layout_.backend != "gloo" && members.on_this_host().size() > 1;
+  return layout_.backend != "gloo" && members.count_on_this_host() > 1;
 }
 
 std::unique_ptr<Transport> CommunicatorFactory::host_transport(

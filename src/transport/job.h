@@ -36,6 +36,7 @@ struct Job {
   std::vector<int> hosts = {};
 
   int host_of(int world_rank) const { return hosts.empty() ? 0 : hosts[world_rank]; }
+  bool is_here(int world_rank) const { return host_of(world_rank) == host_of(rank); }
 };
 
 /// A group's ranks, and this rank's index among them.
@@ -49,17 +50,20 @@ struct Members {
 
   int size() const { return static_cast<int>(ranks.size()); }
 
+  int count_on_this_host() const {
+    return static_cast<int>(
+        std::ranges::count_if(ranks, [&](int one) { return job->is_here(one); }));
+  }
+  bool spans_hosts() const { return count_on_this_host() < size(); }
   /// The members that are on this rank's host.
   Members on_this_host() const {
     Members local = *this;
-    std::erase_if(local.ranks,
-                  [&](int one) { return job->host_of(one) != job->host_of(job->rank); });
+    std::erase_if(local.ranks, [&](int one) { return !job->is_here(one); });
     if (local.size() == size()) return local;
     local.key += "/host/" + std::to_string(local.ranks.front());
     local.rank = static_cast<int>(std::ranges::find(local.ranks, job->rank) - local.ranks.begin());
     return local;
   }
-  bool spans_hosts() const { return on_this_host().size() < size(); }
 };
 
 }  // namespace shardwise::detail

@@ -26,6 +26,32 @@ inline bool is_even(SplitSizes split) {
          split.sizes.end();
 }
 
+/// `total` cut into `parts` lengths, the longer ones first.
+inline std::vector<int64_t> even_lengths(int64_t total, int64_t parts) {
+  std::vector<int64_t> lengths(parts, total / parts);
+  for (int64_t part = 0; part < total % parts; ++part) ++lengths[part];
+  return lengths;
+}
+
+/// Copies `parts` into the 1-D tensor `flat`, one after another.
+inline void pack(at::TensorList parts, const at::Tensor& flat) {
+  int64_t offset = 0;
+  for (const at::Tensor& part : parts) {
+    flat.narrow(0, offset, part.numel()).view(part.sizes()).copy_(part);
+    offset += part.numel();
+  }
+}
+
+/// Copies `flat` into `parts`. In `flat` the parts start `pitch` elements apart, or are back to
+/// back if `pitch` is 0.
+inline void unpack(const at::Tensor& flat, at::TensorList parts, int64_t pitch = 0) {
+  int64_t offset = 0;
+  for (const at::Tensor& part : parts) {
+    part.copy_(flat.narrow(0, offset, part.numel()).view(part.sizes()));
+    offset += pitch > 0 ? pitch : part.numel();
+  }
+}
+
 /// `x` in the dtype in which it is summed. ATen would make this copy too, but outside the pool.
 inline at::Tensor widened(const at::Tensor& x) {
   const auto dtype = at::toOpMathType(x.scalar_type());

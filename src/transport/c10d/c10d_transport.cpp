@@ -29,25 +29,11 @@ at::Tensor as_bytes(const at::Tensor& x) {
 }
 
 /// The parts of `x` one after another, in one dimension.
-at::Tensor pack(const at::Tensor& x, SplitSizes split) {
+at::Tensor packed(const at::Tensor& x, SplitSizes split) {
   if (parts_are_contiguous(x, split)) return x.view(-1);
   at::Tensor flat = new_like(x, {x.numel()});
-  int64_t offset = 0;
-  for (const at::Tensor& part : parts_of(x, split)) {
-    flat.narrow(0, offset, part.numel()).view(part.sizes()).copy_(part);
-    offset += part.numel();
-  }
+  pack(parts_of(x, split), flat);
   return flat;
-}
-
-/// Copies `flat` into the parts of `x`. In `flat` the parts start `pitch` elements apart, or are
-/// back to back if `pitch` is 0.
-void unpack(const at::Tensor& flat, int64_t pitch, const at::Tensor& x, SplitSizes split) {
-  int64_t offset = 0;
-  for (const at::Tensor& part : parts_of(x, split)) {
-    part.copy_(flat.narrow(0, offset, part.numel()).view(part.sizes()));
-    offset += pitch > 0 ? pitch : part.numel();
-  }
 }
 
 std::vector<int64_t> part_bytes(const at::Tensor& x, SplitSizes split) {
@@ -111,8 +97,7 @@ class C10dTransport final : public Transport {
                            c10d::Backend& backend) mutable { return backend.allreduce(tensors); });
       if (op == ReduceOp::Mean) out.div_(size_);
     } else {
-      std::vector<int64_t> sizes(size_, in.numel() / size_);
-      for (int64_t rank = 0; rank < in.numel() % size_; ++rank) ++sizes[rank];
+      const std::vector<int64_t> sizes = even_lengths(in.numel(), size_);
       const at::Tensor slice = new_like(in, {sizes[rank_]});
       reduce_scatter(kUnchecked, in.view(-1), {0, sizes}, slice, op);
       all_gather(kUnchecked, slice, out.view(-1), {0, sizes});
@@ -123,16 +108,16 @@ class C10dTransport final : public Transport {
                       const at::Tensor& out, ReduceOp op) override {
     check_fingerprint(fingerprint);
     if (in.numel() == 0) return;
-    at::Tensor packed = pack(in.detach(), split);
+    at::Tensor sent = packed(in.detach(), split);
     if (prefers_backend_sum(in, op) && is_even(split)) {
-      connection_->run([packed, flat = out.detach().view(-1)](c10d::Backend& backend) mutable {
-        return backend._reduce_scatter_base(flat, packed);
+      connection_->run([sent, flat = out.detach().view(-1)](c10d::Backend& backend) mutable {
+        return backend._reduce_scatter_base(flat, sent);
       });
       if (op == ReduceOp::Mean) out.div_(size_);
       return;
     }
     const at::Tensor rows = new_like(in, {size_, out.numel()});
-    all_to_all_bytes(packed, part_bytes(in, split), rows,
+    all_to_all_bytes(sent, part_bytes(in, split), rows,
                      std::vector(size_, static_cast<int64_t>(out.nbytes())));
     reduce_rows(rows, out, op);
   }
@@ -152,7 +137,7 @@ class C10dTransport final : public Transport {
     }
     const at::Tensor flat = new_like(in, {size_ * pitch});
     all_gather_bytes(padded, flat);
-    unpack(flat, pitch, out, split);
+    unpack(flat, parts_of(out, split), pitch);
   }
 
   void all_to_all(Fingerprint fingerprint, const at::Tensor& in, SplitSizes in_split,
@@ -160,9 +145,9 @@ class C10dTransport final : public Transport {
     check_fingerprint(fingerprint);
     const bool direct = parts_are_contiguous(out, out_split);
     const at::Tensor flat = direct ? out : new_like(out, {out.numel()});
-    all_to_all_bytes(pack(in, in_split), part_bytes(in, in_split), flat,
+    all_to_all_bytes(packed(in, in_split), part_bytes(in, in_split), flat,
                      part_bytes(out, out_split));
-    if (!direct) unpack(flat, 0, out, out_split);
+    if (!direct) unpack(flat, parts_of(out, out_split));
   }
 
   void broadcast(Fingerprint fingerprint, const at::Tensor& x, int root) override {

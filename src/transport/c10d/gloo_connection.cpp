@@ -7,6 +7,7 @@
 
 #include <thread>
 
+#include "transport/c10d/c10d_transport.h"
 #include "transport/c10d/gloo_backend.h"
 #include "transport/call_report.h"
 #include "transport/liveness/blocking_worker.h"
@@ -96,14 +97,15 @@ c10::intrusive_ptr<c10d::Store> wait_for_members(const c10::intrusive_ptr<c10d::
   return keys;
 }
 
-class GlooConnection final : public C10dConnection {
+class WatchedGloo final : public GlooConnection {
  public:
-  explicit GlooConnection(Members members)
+  explicit WatchedGloo(Members members)
       : members_(std::move(members)), detector_(*members_.job->detector) {}
 
   std::string name() const override { return "gloo"; }
   bool has_reduce_scatter() const override { return false; }
 
+  c10::intrusive_ptr<c10d::Backend> backend() const override { return state_->backend; }
   Clock::duration waited() const override { return waited_; }
 
   void checked_barrier(Fingerprint fingerprint) override {
@@ -256,8 +258,13 @@ class GlooConnection final : public C10dConnection {
 
 }  // namespace
 
-std::unique_ptr<C10dConnection> make_gloo_connection(const Members& members) {
-  return std::make_unique<GlooConnection>(members);
+std::unique_ptr<GlooConnection> make_gloo_connection(const Members& members) {
+  return std::make_unique<WatchedGloo>(members);
+}
+
+std::unique_ptr<Transport> make_gloo_transport(const Members& members, bool reduce_in_float32) {
+  return make_c10d_transport(make_gloo_connection(members), members.rank, members.size(),
+                             reduce_in_float32);
 }
 
 }  // namespace shardwise::detail

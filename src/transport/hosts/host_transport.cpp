@@ -1,6 +1,5 @@
 #include "transport/hosts/host_transport.h"
 
-#include "transport/c10d/c10d_transport.h"
 #include "transport/c10d/gloo_connection.h"
 #include "transport/hosts/two_level_transport.h"
 #include "transport/local_transports.h"
@@ -21,12 +20,7 @@ std::optional<Region> parse_region(const std::string& text) {
 }
 
 bool lacks_shared_memory(const Members& members, const std::optional<Region>& region) {
-  return !members.job->registry || (!region && members.on_this_host().size() > 1);
-}
-
-std::unique_ptr<Transport> make_gloo_transport(const Members& members, bool reduce_in_float32) {
-  return make_c10d_transport(make_gloo_connection(members), members.rank, members.size(),
-                             reduce_in_float32);
+  return !members.job->registry || (!region && members.count_on_this_host() > 1);
 }
 
 std::unique_ptr<Transport> make_host_transport(const Members& members,

@@ -22,7 +22,6 @@ std::optional<Region> parse_region(const std::string& text);
 /// Whether this rank would share memory with others, or might, if /dev/shm had room.
 bool lacks_shared_memory(const Members& members, const std::optional<Region>& region);
 
-std::unique_ptr<Transport> make_gloo_transport(const Members& members, bool reduce_in_float32);
 /// Without a `region`, this host's ranks use Gloo among themselves too.
 std::unique_ptr<Transport> make_host_transport(const Members& members,
                                                const std::optional<Region>& region,

@@ -10,7 +10,6 @@
 
 #include <map>
 
-#include "transport/c10d/c10d_transport.h"
 #include "transport/c10d/gloo_connection.h"
 #include "transport/parts.h"
 
@@ -34,16 +33,13 @@ class TwoLevelTransport final : public Transport {
         host_(host_of(rank_)),
         reduce_in_float32_(reduce_in_float32),
         local_(std::move(local)),
-        direct_(
-            make_c10d_transport(make_gloo_connection(members), rank_, size_, reduce_in_float32)) {
+        direct_(make_gloo_transport(members, reduce_in_float32)) {
     Members leaders{members.job, members.key + "/leaders", {}, host_};
     for (const std::vector<int>& host : hosts_) {
       leaders.ranks.push_back(members.ranks[host.front()]);
       host_major_.insert(host_major_.end(), host.begin(), host.end());
     }
-    if (rank_ != hosts_[host_].front()) return;
-    leaders_ = make_c10d_transport(make_gloo_connection(leaders), host_, leaders.size(),
-                                   reduce_in_float32);
+    if (rank_ == hosts_[host_].front()) leaders_ = make_gloo_transport(leaders, reduce_in_float32);
   }
 
   std::string name() const override { return "gloo"; }
@@ -82,9 +78,7 @@ class TwoLevelTransport final : public Transport {
         return finish(out, op);
       }
       // Each leader rounds one slice, so only partial sums travel in float32.
-      const auto count = std::ssize(hosts_);
-      std::vector<int64_t> lengths(count, in.numel() / count);
-      for (int64_t host = 0; host < in.numel() % count; ++host) ++lengths[host];
+      const std::vector<int64_t> lengths = even_lengths(in.numel(), std::ssize(hosts_));
       const at::Tensor slice = new_like(in, {lengths[host_]});
       reduce_to_hosts(sums.view(-1), lengths, op, slice);
       leaders_->all_gather(kUnchecked, slice, out.view(-1), {0, lengths});
@@ -98,13 +92,13 @@ class TwoLevelTransport final : public Transport {
     if (in.numel() == 0) return;
     const auto parts = parts_of(in, split);
     const at::Tensor sums = new_like(at::empty({0}, summed_dtype(in, op)), {in.numel()});
-    for_each_slot(sums, parts, host_major_, to_slot);
+    pack(parts_for(parts, host_major_), sums);
     on_host([&] { local_->all_reduce(kUnchecked, sums, sums, step_of(op)); });
     const std::vector<int64_t> lengths = host_lengths(parts);
     const at::Tensor ours = new_like(in, {lengths[host_]});
     between_hosts([&] { reduce_to_hosts(sums, lengths, op, ours); });
     from_leader([&] { local_->broadcast(kUnchecked, ours, 0); });
-    const auto own = ours.split_with_sizes(lengths_of(parts, hosts_[host_]))[local_rank(rank_)];
+    const auto own = ours.split_with_sizes(lengths_of(on_this_host(parts)))[local_rank(rank_)];
     out.view(-1).copy_(own);
   }
 
@@ -116,7 +110,7 @@ class TwoLevelTransport final : public Transport {
     const std::vector<int64_t> lengths = host_lengths(parts);
     const at::Tensor ours = new_like(out, {lengths[host_]});
     on_host([&] {
-      local_->all_gather(kUnchecked, in.view(-1), ours, {0, lengths_of(parts, hosts_[host_])});
+      local_->all_gather(kUnchecked, in.view(-1), ours, {0, lengths_of(on_this_host(parts))});
     });
     const bool is_in_order =
         std::ranges::is_sorted(host_major_) && parts_are_contiguous(out, split);
@@ -130,18 +124,16 @@ class TwoLevelTransport final : public Transport {
                            all, {0, lengths});
     });
     from_leader([&] { local_->broadcast(kUnchecked, all, 0); });
-    if (!is_in_order) for_each_slot(all, parts, host_major_, from_slot);
+    if (!is_in_order) unpack(all, parts_for(parts, host_major_));
   }
 
   void all_to_all(Fingerprint fingerprint, const at::Tensor& in, SplitSizes in_split,
                   const at::Tensor& out, SplitSizes out_split) override {
     compare(fingerprint);
     auto sent = parts_of(in, in_split), received = parts_of(out, out_split);
-    on_host([&] { swap_parts(*local_, sent, received, hosts_[host_]); });
+    on_host([&] { swap_parts(*local_, on_this_host(sent), on_this_host(received)); });
     for (const int member : hosts_[host_]) sent[member] = received[member] = new_like(in, {0});
-    std::vector<int> everyone = host_major_;
-    std::ranges::sort(everyone);
-    step(kLeaderGraceSeconds, [&] { swap_parts(*direct_, sent, received, everyone); });
+    step(kLeaderGraceSeconds, [&] { swap_parts(*direct_, sent, received); });
   }
 
   void broadcast(Fingerprint fingerprint, const at::Tensor& x, int root) override {
@@ -200,38 +192,34 @@ class TwoLevelTransport final : public Transport {
     return static_cast<int>(std::ranges::find(hosts_[host_], member) - hosts_[host_].begin());
   }
 
-  static std::vector<int64_t> lengths_of(const Tensors& parts, const std::vector<int>& members) {
-    std::vector<int64_t> lengths;
-    lengths.reserve(members.size());
-    for (const int member : members) lengths.push_back(parts[member].numel());
+  static Tensors parts_for(const Tensors& parts, const std::vector<int>& members) {
+    Tensors chosen;
+    chosen.reserve(members.size());
+    for (const int member : members) chosen.push_back(parts[member]);
+    return chosen;
+  }
+  static std::vector<int64_t> lengths_of(const Tensors& parts) {
+    std::vector<int64_t> lengths(parts.size());
+    std::ranges::transform(parts, lengths.begin(), &at::Tensor::numel);
     return lengths;
   }
+  Tensors on_this_host(const Tensors& parts) const { return parts_for(parts, hosts_[host_]); }
   std::vector<int64_t> host_lengths(const Tensors& parts) const {
     std::vector<int64_t> lengths;
     lengths.reserve(hosts_.size());
-    for (const auto& host : hosts_) lengths.push_back(c10::sum_integers(lengths_of(parts, host)));
+    for (const auto& host : hosts_)
+      lengths.push_back(c10::sum_integers(lengths_of(parts_for(parts, host))));
     return lengths;
   }
 
-  static void to_slot(const at::Tensor& slot, const at::Tensor& part) { slot.copy_(part); }
-  static void from_slot(const at::Tensor& slot, const at::Tensor& part) { part.copy_(slot); }
-  /// `flat` has a slot for the part of each of `members`, in that order.
-  static void for_each_slot(const at::Tensor& flat, const Tensors& parts,
-                            const std::vector<int>& members, decltype(to_slot) copy) {
-    const Tensors slots = flat.split_with_sizes(lengths_of(parts, members));
-    for (size_t i = 0; i < slots.size(); ++i)
-      copy(slots[i].view(parts[members[i]].sizes()), parts[members[i]]);
-  }
-
-  /// An all-to-all of the parts of `members`, which are the ranks of `transport`.
-  static void swap_parts(Transport& transport, const Tensors& sent, const Tensors& received,
-                         const std::vector<int>& members) {
-    const auto in_lengths = lengths_of(sent, members), out_lengths = lengths_of(received, members);
+  /// An all-to-all of lists that have one tensor for each rank of `transport`.
+  static void swap_parts(Transport& transport, const Tensors& sent, const Tensors& received) {
+    const auto in_lengths = lengths_of(sent), out_lengths = lengths_of(received);
     const at::Tensor in = new_like(sent[0], {c10::sum_integers(in_lengths)});
     const at::Tensor out = new_like(in, {c10::sum_integers(out_lengths)});
-    for_each_slot(in, sent, members, to_slot);
+    pack(sent, in);
     transport.all_to_all(kUnchecked, in, {0, in_lengths}, out, {0, out_lengths});
-    for_each_slot(out, received, members, from_slot);
+    unpack(out, received);
   }
 
   /// A host's partial sum of 16-bit floats stays in float32, so that the total is rounded once.
