@@ -1,13 +1,10 @@
 #include "parallel/backend/process_group.h"
 
 #include <ATen/Parallel.h>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <fstream>
 #include <numeric>
 
-#include "config/validation.h"
 #include "launch/rendezvous.h"
 #include "shardwise/errors.h"
 #include "transport/hosts/host_transport.h"
@@ -16,24 +13,11 @@ namespace shardwise::detail {
 namespace {
 
 void check_setup(const BackendSetup& setup) {
-  if (setup.rank < 0 || setup.rank >= setup.size || setup.size > kMaxRanks ||
-      (!setup.store && setup.size > 1)) {
-    throw ConfigError(concat("make_c10d_backend: got rank ", setup.rank, " of ", setup.size,
-                             setup.store ? "" : " and no store",
-                             "; give a store, and a rank from 0 to size - 1"));
-  }
+  check_given_store("make_c10d_backend", setup.store.get(), setup.rank, setup.size);
   if (setup.timeout.count() <= 0) {
     throw ConfigError(concat("a process group's timeout is ", setup.timeout.count(),
                              " ms; give one of 1 ms or more"));
   }
-}
-
-/// Empty unless it is a TCP store.
-std::string address_of(c10::intrusive_ptr<c10d::Store> store) {
-  if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get()))
-    store = prefixed->getUnderlyingNonPrefixStore();
-  const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get());
-  return tcp != nullptr ? tcp->getHost() : "";
 }
 
 /// Whether this rank runs under the same kernel as the first, as containers on one machine do.

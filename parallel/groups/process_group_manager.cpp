@@ -2,7 +2,6 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <array>
 #include <cstdlib>
@@ -194,18 +193,12 @@ ProcessGroupManager::ProcessGroupManager(const Layout& layout,
                                          const c10::intrusive_ptr<c10d::Store>& store, int rank,
                                          int size)
     : state_(detail::make_process_owned<State>(layout)) {
-  if (rank < 0 || rank >= size || size > detail::kMaxRanks || (!store && size > 1)) {
-    throw ConfigError(concat("ProcessGroupManager: got rank ", rank, " of ", size,
-                             store ? "" : " and no store",
-                             "; give a store, and a rank from 0 to size - 1"));
-  }
+  detail::check_given_store("ProcessGroupManager", store.get(), rank, size);
   if (!(layout.timeout_seconds > 0)) detail::validate(layout);
   detail::Launch launch;
   launch.rank = rank;
   launch.size = size;
-  if (const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get())) {
-    launch.master_address = tcp->getHost();
-  }
+  launch.master_address = detail::address_of(store);
   state_->start(launch, size > 1 ? store->clone() : store, false);
 }
 

@@ -1,7 +1,9 @@
 #include "launch/rendezvous.h"
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "config/validation.h"
 #include "launch/store_server.h"
 #include "shardwise/errors.h"
 #include "transport/hosts/host_transport.h"
@@ -186,6 +188,20 @@ class Handshake {
 };
 
 }  // namespace
+
+void check_given_store(const char* caller, const c10d::Store* store, int rank, int size) {
+  if (rank >= 0 && rank < size && size <= kMaxRanks && (store != nullptr || size == 1)) return;
+  throw ConfigError(concat(caller, ": got rank ", rank, " of ", size,
+                           store != nullptr ? "" : " and no store",
+                           "; give a store, and a rank from 0 to size - 1"));
+}
+
+std::string address_of(StorePtr store) {
+  if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get()))
+    store = prefixed->getUnderlyingNonPrefixStore();
+  const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get());
+  return tcp != nullptr ? tcp->getHost() : "";
+}
 
 Rendezvous::Rendezvous(const StorePtr& store, const RankInfo& info) : info_(info) {
   Segment::remove_abandoned();

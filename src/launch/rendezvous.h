@@ -33,6 +33,11 @@ struct RankInfo {
   int world_rank(int member) const { return is_process_group() ? world_ranks[member] : member; }
 };
 
+/// Throws `ConfigError`, which names `caller`, unless a program's own store, rank and size fit.
+void check_given_store(const char* caller, const c10d::Store* store, int rank, int size);
+/// The host that serves `store`. Empty unless it is a TCP store, under any prefixes.
+std::string address_of(c10::intrusive_ptr<c10d::Store> store);
+
 /// The start-up of a manager or a c10d backend: waits for all ranks, checks that their settings
 /// agree and creates the `Job`. Each rank makes a constant number of store operations.
 ///
