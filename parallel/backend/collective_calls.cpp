@@ -12,11 +12,6 @@ namespace {
 
 using at::Tensor;
 
-void check_cpu_tensor(const Tensor& x) {
-  check_tensor(x);
-  require(x.is_cpu(), "a tensor is on ", x.device(), "; this backend takes only CPU tensors");
-}
-
 void check_like(const Tensor& x, const Tensor& like) {
   check_cpu_tensor(x);
   require(x.dtype() == like.dtype(), "the tensors are ", x.dtype(), " and ", like.dtype(),
@@ -55,6 +50,11 @@ std::vector<int64_t> lengths_of_rows(const Tensor& x, at::IntArrayRef split, int
 
 }  // namespace
 
+void check_cpu_tensor(const Tensor& x) {
+  check_tensor(x);
+  require(x.is_cpu(), "a tensor is on ", x.device(), "; this backend takes only CPU tensors");
+}
+
 void CollectiveCall::begin_part(size_t part, size_t parts) {
   call_.signature = {.operation = call_.signature.operation, .caller = call_.signature.caller};
   if (parts > 1) call_.signature.contents = concat("tensor ", part + 1, " of ", parts);
@@ -87,15 +87,9 @@ std::vector<int64_t> CollectiveCall::describe_list(const Tensors& list, const Te
   return lengths;
 }
 
-void CollectiveCall::describe_root(int64_t root) {
-  call_.signature.root = static_cast<int>(root);
-  require(root >= 0 && root < call_.size(), "root ", root, " is not in this group of ",
-          call_.size());
-}
-
 void CollectiveCall::describe_rooted(const Tensor& own, const Tensors& list, int64_t root) {
   describe_values(own);
-  describe_root(root);
+  describe_root(call_, root);
   if (call_.rank() != root) return;
   for (const int64_t length : check_list(list, own)) {
     require(length == own.numel(), "a tensor in the list has ", length,
@@ -160,7 +154,7 @@ Tensor CollectiveCall::reduce_bitwise(const Tensors& parts, Op op) {
 
 void CollectiveCall::broadcast(const Tensor& x, int64_t root) {
   describe_values(x);
-  describe_root(root);
+  describe_root(call_, root);
   if (call_.rank() != root) check_writable(x);
   const Tensor values = dense(x);
   call_.host().broadcast(call_.fingerprint(), values, static_cast<int>(root));
@@ -180,7 +174,7 @@ void CollectiveCall::all_reduce(const Tensor& x, Op op) {
 
 void CollectiveCall::reduce(const Tensor& x, int64_t root, Op op) {
   describe_values(x);
-  describe_root(root);
+  describe_root(call_, root);
   const Tensors parts = only_at(root, x);
   reduce_scatter(parts[call_.rank()], parts, op);
 }

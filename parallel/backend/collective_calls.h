@@ -11,6 +11,9 @@ namespace shardwise::detail {
 
 using Tensors = std::vector<at::Tensor>;
 
+/// As `check_tensor`, for the only device that the backend takes.
+void check_cpu_tensor(const at::Tensor& x);
+
 class CollectiveCall {
  public:
   /// `gloo` is null in a group of one.
@@ -49,7 +52,6 @@ class CollectiveCall {
   std::vector<int64_t> check_list(const Tensors& list, const at::Tensor& like) const;
   /// The same, for lengths that all ranks must agree on. This rank's must be that of `own`.
   std::vector<int64_t> describe_list(const Tensors& list, const at::Tensor& own);
-  void describe_root(int64_t root);
   void describe_rooted(const at::Tensor& own, const Tensors& list, int64_t root);
   /// Empty for a bitwise operation.
   std::optional<ReduceOp> describe_op(const at::Tensor& x, Op op);

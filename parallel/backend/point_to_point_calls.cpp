@@ -4,6 +4,7 @@
 
 #include <list>
 
+#include "parallel/backend/collective_calls.h"
 #include "parallel/collectives/call_steps.h"
 #include "transport/call_report.h"
 #include "transport/liveness/block_sigpipe.h"
@@ -183,8 +184,7 @@ c10::intrusive_ptr<c10d::Work> PointToPointCalls::start(c10d::OpType type,
   const Members& members = shared_->members;
   try {
     require(tensors.size() == 1, "give one tensor, not ", tensors.size());
-    check_tensor(tensors[0]);
-    require(tensors[0].is_cpu(), "the tensor is on ", tensors[0].device(), "; give a CPU tensor");
+    check_cpu_tensor(tensors[0]);
     require(tag >= 0, "the tag is ", tag, "; give 0 or more");
     require(type == c10d::OpType::RECVANYSOURCE
                 ? members.size() > 1

@@ -29,8 +29,8 @@ void describe_partition(CallContext& call, const Partition& partition) {
   call.signature.lengths.append(partition.sizes().begin(), partition.sizes().end());
 }
 
-void describe_root(CallContext& call, int root) {
-  call.signature.root = root;
+void describe_root(CallContext& call, int64_t root) {
+  call.signature.root = static_cast<int>(root);
   require(root >= 0 && root < call.size(), "root ", root, " is not in this group of ", call.size(),
           "; give a rank within the group, not a world rank");
 }

@@ -36,7 +36,7 @@ void describe(CallContext& call, const at::Tensor& x);
 /// For a shard, whose length along `dim` may differ by rank. Returns `dim` counted from the front.
 int64_t describe_shard(CallContext& call, const at::Tensor& x, int64_t dim);
 void describe_partition(CallContext& call, const Partition& partition);
-void describe_root(CallContext& call, int root);
+void describe_root(CallContext& call, int64_t root);
 
 // These all-gather lengths, on the host.
 
