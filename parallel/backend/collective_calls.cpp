@@ -120,11 +120,6 @@ Tensors CollectiveCall::only_at(int64_t root, const Tensor& x) const {
   return list;
 }
 
-bool CollectiveCall::has_values(int64_t longest) {
-  if (longest == 0) barrier();
-  return longest > 0;
-}
-
 void CollectiveCall::barrier() { call_.host().checked_barrier(call_.fingerprint()); }
 
 void CollectiveCall::on_gloo(const std::string& what, const Tensors& tensors,
@@ -180,23 +175,23 @@ void CollectiveCall::reduce(const Tensor& x, int64_t root, Op op) {
 }
 
 void CollectiveCall::all_gather(const Tensors& out, const Tensor& in) {
-  const std::vector<int64_t> lengths = describe_list(out, in);
+  describe_list(out, in);
   std::ranges::for_each(out, check_writable);
-  if (has_values(std::ranges::max(lengths))) all_gather_in_windows(call_, in, out);
+  all_gather_in_windows(call_, in, out);
 }
 
 void CollectiveCall::gather(const Tensors& out, const Tensor& in, int64_t root) {
   describe_rooted(in, out, root);
   const Tensors received = call_.rank() == root ? out : Tensors(call_.size(), new_like(in, {0}));
   std::ranges::for_each(received, check_writable);
-  if (has_values(in.numel())) all_to_all_in_windows(call_, only_at(root, in), received, in.numel());
+  all_to_all_in_windows(call_, only_at(root, in), received, in.numel());
 }
 
 void CollectiveCall::scatter(const Tensor& out, const Tensors& in, int64_t root) {
   describe_rooted(out, in, root);
   check_writable(out);
   const Tensors sent = call_.rank() == root ? in : Tensors(call_.size(), new_like(out, {0}));
-  if (has_values(out.numel())) all_to_all_in_windows(call_, sent, only_at(root, out), out.numel());
+  all_to_all_in_windows(call_, sent, only_at(root, out), out.numel());
 }
 
 void CollectiveCall::reduce_scatter(const Tensor& out, const Tensors& in, Op op) {
@@ -206,7 +201,7 @@ void CollectiveCall::reduce_scatter(const Tensor& out, const Tensors& in, Op op)
   if (!own_op)
     return copy_unless_same(out, reduce_bitwise(in, op).split_with_sizes(lengths)[call_.rank()]);
   const WireFormat wire(out.scalar_type(), *own_op);
-  if (has_values(std::ranges::max(lengths))) reduce_scatter_in_windows(call_, wire, in, out);
+  reduce_scatter_in_windows(call_, wire, in, out);
 }
 
 int64_t CollectiveCall::agree_on_parts(const std::vector<int64_t>& sent,

@@ -61,8 +61,6 @@ class CollectiveCall {
   int64_t agree_on_parts(const std::vector<int64_t>& sent, const std::vector<int64_t>& expected);
   /// A list that is empty but for `x` at `root`.
   Tensors only_at(int64_t root, const at::Tensor& x) const;
-  /// Calls in windows compare nothing if there are no values, so this does.
-  bool has_values(int64_t longest);
 
   CallContext& call_;
   C10dConnection* gloo_;

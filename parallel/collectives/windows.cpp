@@ -84,12 +84,13 @@ int64_t longest_of(const Parts& parts) {
 }
 
 /// Calls `send(fingerprint, first, length)` for each window of `parts` parts, the longest of which
-/// has `values` values. Only the first window compares the ranks' calls.
+/// has `values` values. Only the first window compares the ranks' calls, so there is one even
+/// without values.
 template <typename Send>
 void for_each_window(const CallContext& call, const Tensor& like, int64_t values, int parts,
                      const Send& send) {
   const int64_t length = std::max<int64_t>(1024, window_values(like) / parts);
-  for (int64_t first = 0; first < values; first += length) {
+  for (int64_t first = 0; first == 0 || first < values; first += length) {
     send(first == 0 ? call.fingerprint() : kUnchecked, first, length);
   }
 }
