@@ -78,8 +78,7 @@ std::shared_ptr<GroupConnections> connect_process_group(const BackendSetup& setu
                                                                : "the ranks " + join(ranks),
                          .world_ranks = ranks});
   rendezvous.job()->master_address = address_of(setup.store);
-  // As a duplicate, it takes no part in a manager's checks of failed backward passes.
-  const Members members{rendezvous.job(), "group", ranks, setup.rank, /*is_duplicate=*/true};
+  const Members members{rendezvous.job(), "group", ranks, setup.rank, /*is_independent=*/true};
   const std::optional<Region> region = rendezvous.share_region(members);
   warn_of_fallback(rendezvous, members, region);
   rendezvous.finish();

@@ -10,7 +10,7 @@ Group duplicate_group(const Group& group, const std::string& name) {
   const CommunicatorFactory& factory = original.factory();
   Members members = original.members();
   members.key += concat("/", original.next_number("duplicate"));
-  members.is_duplicate = true;
+  members.is_independent = true;
   const Members local = members.on_this_host();
   const bool reserves = local.rank == 0 && factory.can_share_memory(members);
   const auto regions = all_gather_object(reserves ? reserve_host_region(local) : "", group);

@@ -99,14 +99,14 @@ int64_t Communicator::unsettled(int64_t failed_passes) const {
 void Communicator::settle(int64_t failed_passes) {
   settled_failures_ = failed_passes;
   const bool spans_the_job = joins_copies() || members().size() == members().job->size;
-  if (spans_the_job && !members().is_duplicate) settle_backward_passes(failed_passes);
+  if (spans_the_job && !members().is_independent) settle_backward_passes(failed_passes);
 }
 
 // Copies of the model compare their counts when they average gradients. The ranks of one copy have
 // no such moment, so they do it in each call of a layer. The program's own calls stay free, since
 // it may use one to agree on skipping the step.
 bool Communicator::compares_failures(const CallSignature& signature) const {
-  return !joins_copies() && !members().is_duplicate && !signature.caller.empty();
+  return !joins_copies() && !members().is_independent && !signature.caller.empty();
 }
 
 void Communicator::note_failures(CallSignature& signature, int64_t failed_passes) const {
@@ -254,7 +254,7 @@ std::string Communicator::explain_mismatch(const CallSignature& signature) {
   const int size = members().size();
   const at::Tensor mine = at::zeros({1, sizeof(Report)}, at::kByte);
   Report& own = *static_cast<Report*>(mine.data_ptr());
-  own.failed_passes = members().is_duplicate ? 0 : unsettled(count_failed_backward_passes());
+  own.failed_passes = members().is_independent ? 0 : unsettled(count_failed_backward_passes());
   signature.describe(device().type()).copy(own.call.data(), own.call.size() - 1);
   const at::Tensor all = at::empty({size, sizeof(Report)}, at::kByte);
   options_.host->all_gather(kUnchecked, mine, all, {0, std::vector<int64_t>(size, 1)});

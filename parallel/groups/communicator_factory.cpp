@@ -51,7 +51,7 @@ std::shared_ptr<Communicator> CommunicatorFactory::connect(
       .copies = count_copies(members.ranks),
       .factory = shared_from_this(),
       .counters = std::move(counters)};
-  if (nccl_ && !members.is_duplicate) {  // NCCL's calls cannot be ordered independently
+  if (nccl_ && !members.is_independent) {  // NCCL's calls cannot be ordered independently
     options.nccl = make_c10d_transport(make_nccl_connection(nccl_, name, members, *options.host),
                                        members.rank, members.size(), layout_.reduce_in_float32);
   }

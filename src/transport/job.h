@@ -42,11 +42,11 @@ struct Job {
 /// A group's ranks, and this rank's index among them.
 struct Members {
   std::shared_ptr<Job> job;
-  std::string key;            // the prefix of this group's store keys, unique within the job
-  std::vector<int> ranks;     // world ranks
-  int rank;                   // an index into `ranks`
-  bool is_duplicate = false;  // its calls are not ordered with the program's own
-  bool is_subgroup = false;   // any of a group's ranks, and not a line or plane of the grid
+  std::string key;              // the prefix of this group's store keys, unique within the job
+  std::vector<int> ranks;       // world ranks
+  int rank;                     // an index into `ranks`
+  bool is_independent = false;  // its calls are not ordered with a manager's own
+  bool is_subgroup = false;     // any of a group's ranks, and not a line or plane of the grid
 
   int size() const { return static_cast<int>(ranks.size()); }
 
