@@ -87,10 +87,7 @@ sed -i 's/libyaml-cpp\.so/libyaml-absent.so/g' "moved package"/lib*/cmake/shardw
 refused "Install yaml-cpp" "$package"
 
 echo "== From a git URL"
-git init --quiet --initial-branch=main source
-git -C "$root" ls-files -z --cached --others --exclude-standard | tar -C "$root" --null -T - -c | tar -x -C source
-git -C source add --all
-git -C source -c user.name=check -c user.email=check@localhost commit --quiet --message "The working tree"
+"$root/scripts/snapshot.sh" source
 # Unoptimised and in a few large files, which is the quickest way through LibTorch's headers.
 cmake -S starter -B from-git -DSHARDWISE_GIT="file://$work/source" --log-level=ERROR \
   -DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=40 \

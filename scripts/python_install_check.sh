@@ -19,10 +19,7 @@ trains() {
   [[ $(grep -c "has Gloo's gradients on shardwise" "$1.log") == 2 ]] || fail "$1 did not train"
 }
 
-git init --quiet --initial-branch=main source
-git -C "$root" ls-files -z --cached --others --exclude-standard | tar -C "$root" --null -T - -c | tar -x -C source
-git -C source add --all
-git -C source -c user.name=check -c user.email=check@localhost commit --quiet --message "The working tree"
+"$root/scripts/snapshot.sh" source
 
 echo "== From a wheel, with conda-forge's torch"
 python -m pip wheel --no-build-isolation --no-deps --wheel-dir wheels ./source

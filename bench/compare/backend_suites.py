@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from .hosts import ADDRESSES, two_hosts
+from .hosts import launcher_options, two_hosts
 from .implementations import OURS, Setup
 from .job import ZERO_3_PEER, BenchError, Implementation, Job, start
 from .suites import BLOCKS, SIZES_KIB, STEP, Suite, Table, collective_requests, run
@@ -63,18 +63,9 @@ def backend(setup: Setup, rounds: int) -> Iterator[Table]:
 
 def across(prefixes: list[list[str]], one_host: Implementation, port: int) -> Implementation:
     (command,) = one_host.commands
-    options = ["--nodes", "2", "--master-addr", ADDRESSES[0], "--master-port", str(port)]
     at = command.index("--")
     commands = [
-        [
-            *prefix,
-            *WITH_OWN_MEMORY,
-            *command[:at],
-            *options,
-            "--node-rank",
-            str(host),
-            *command[at:],
-        ]
+        [*prefix, *WITH_OWN_MEMORY, *command[:at], *launcher_options(host, port), *command[at:]]
         for host, prefix in enumerate(prefixes)
     ]
     variables = one_host.variables | {"GLOO_SOCKET_IFNAME": "cable"}

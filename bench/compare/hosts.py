@@ -8,6 +8,12 @@ from contextlib import ExitStack, contextmanager
 ADDRESSES = ["10.78.0.1", "10.78.0.2"]
 
 
+def launcher_options(host: int, port: int) -> list[str]:
+    """What `shardwise run` needs on one of the two hosts."""
+    master = ["--master-addr", ADDRESSES[0], "--master-port", str(port)]
+    return ["--nodes", "2", "--node-rank", str(host), *master]
+
+
 def ip(*arguments: str) -> None:
     subprocess.run(["ip", *arguments], check=True)
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from .hosts import ADDRESSES, two_hosts
+from .hosts import launcher_options, two_hosts
 from .implementations import OURS, Setup
 from .job import TUNED_PEERS, Implementation, Request, start
 from .timing import Comparison, compare
@@ -132,10 +132,9 @@ def growth(setup: Setup, rounds: int) -> Iterator[Table]:
 def on_two_hosts(
     setup: Setup, prefixes: list[list[str]], name: str, layout: str, port: int
 ) -> Implementation:
-    options = ["--nodes", "2", "--master-addr", ADDRESSES[0], "--master-port", str(port)]
     worker = setup.worker(f"backend: gloo, {layout}")
     commands = [
-        [*prefix, *setup.launcher(1), *options, "--node-rank", str(host), *worker]
+        [*prefix, *setup.launcher(1), *launcher_options(host, port), *worker]
         for host, prefix in enumerate(prefixes)
     ]
     return Implementation(name, 2, commands)
