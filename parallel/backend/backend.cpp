@@ -42,6 +42,31 @@ void for_each_part(CollectiveCall& call, size_t outputs, size_t inputs, const Bo
   }
 }
 
+/// A collective that owns all that it needs, so that any thread can run it later.
+struct PreparedCall {
+  std::shared_ptr<GroupConnections> group;
+  const char* operation;
+  std::chrono::milliseconds timeout;
+  std::function<void(CollectiveCall&)> body;
+  int64_t bytes = 0;
+  bool is_inference = false;
+
+  void operator()() const {
+    // Like Gloo, it writes into any tensor, and autograd does not see that.
+    const c10::InferenceMode mode(is_inference);
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const auto& job = group->communicator->members().job;
+    if (job) job->detector->set_timeout(in_seconds(timeout));
+    group->communicator->run(operation, bytes, [&](CallContext& context) {
+      // A rank that gave up this call has left its part behind, which would complete it here.
+      if (const auto failure = job ? job->detector->find_failure({}) : std::nullopt)
+        throw PeerFailure(*failure);
+      CollectiveCall call(context, group->gloo.get());
+      body(call);
+    });
+  }
+};
+
 class ShardwiseBackend final : public c10d::Backend {
  public:
   explicit ShardwiseBackend(const BackendSetup& setup)
@@ -247,32 +272,21 @@ class ShardwiseBackend final : public c10d::Backend {
 
   WorkPtr add(const char* operation, OpType type, std::chrono::milliseconds timeout, bool is_async,
               const Tensors& outputs, std::function<void(CollectiveCall&)> body) {
-    auto group = open(group_, operation);
+    PreparedCall call{open(group_, operation), operation, timeout, std::move(body)};
+    for (const at::Tensor& output : outputs) {
+      call.bytes += value_bytes(output);
+      call.is_inference |= output.defined() && output.is_inference();
+    }
     ++calls_;
     auto work = c10::make_intrusive<CollectiveWork>(rank_, type, outputs, on_error_, scheduler_);
-    int64_t bytes = 0;
-    bool is_inference = false;
-    for (const at::Tensor& output : outputs) {
-      bytes += value_bytes(output);
-      is_inference |= output.defined() && output.is_inference();
+    // Handing the thread's state to a queued call takes as long as a small call itself.
+    if (is_async || !work->run_if_idle(call)) {
+      auto queued = [call = std::move(call), state = at::ThreadLocalState()] {
+        const at::ThreadLocalStateGuard callers_state(state);
+        call();
+      };
+      work->start(std::move(queued), is_async);
     }
-    auto run = [=, group = std::move(group), body = std::move(body),
-                state = at::ThreadLocalState()] {
-      const at::ThreadLocalStateGuard callers_state(state);
-      // Like Gloo, it writes into any tensor, and autograd does not see that.
-      const c10::InferenceMode mode(is_inference);
-      const at::AutoDispatchBelowADInplaceOrView below_autograd;
-      const auto& job = group->communicator->members().job;
-      if (job) job->detector->set_timeout(in_seconds(timeout));
-      group->communicator->run(operation, bytes, [&](CallContext& context) {
-        // A rank that gave up this call has left its part behind, which would complete it here.
-        if (const auto failure = job ? job->detector->find_failure({}) : std::nullopt)
-          throw PeerFailure(*failure);
-        CollectiveCall call(context, group->gloo.get());
-        body(call);
-      });
-    };
-    work->start(std::move(run), is_async);
     if (!is_async) work->wait();
     return work;
   }

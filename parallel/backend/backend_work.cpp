@@ -34,9 +34,7 @@ bool BackendWork::isCompleted() {
   return has_ended();
 }
 
-bool BackendWork::wait(std::chrono::milliseconds timeout) try {
-  if (owner_.is_inherited())
-    throw Error("wait: a forked child cannot wait for a call that its rank started");
+void BackendWork::await_end(std::chrono::milliseconds timeout) {
   const auto start = Clock::now();
   make_progress(timeout);
   const auto pause = timeout == kNoTimeout ? kPollInterval : std::min(timeout, kPollInterval);
@@ -48,6 +46,12 @@ bool BackendWork::wait(std::chrono::milliseconds timeout) try {
                          c10d::opTypeToString(opType_), ") is still in progress"));
     }
   }
+}
+
+bool BackendWork::wait(std::chrono::milliseconds timeout) try {
+  if (owner_.is_inherited())
+    throw Error("wait: a forked child cannot wait for a call that its rank started");
+  if (!BackendWork::isCompleted()) await_end(timeout);
   if (*outcome_) std::rethrow_exception(*outcome_);
   return true;
 } catch (...) {

@@ -31,6 +31,7 @@ class BackendWork : public c10d::Work {
  private:
   /// It is true during the future's callbacks already, since those may wait for the call too.
   bool has_ended() const { return outcome_ && (!future_ || future_->completed()); }
+  void await_end(std::chrono::milliseconds timeout);
   void complete_future(c10::ivalue::Future& future, const std::exception_ptr& error) const;
 
   OwningProcess owner_;
@@ -46,22 +47,27 @@ class CollectiveWork final : public BackendWork {
                  std::shared_ptr<CallScheduler> scheduler)
       : BackendWork(rank, type, std::move(outputs), on_error), scheduler_(std::move(scheduler)) {}
 
-  /// Adds `call` to the scheduler. What it throws becomes this work's error.
+  /// Runs `call` and completes this work, unless the group has earlier calls to finish.
+  bool run_if_idle(c10::function_ref<void()> call) {
+    if (!scheduler_->run_if_idle([&] { keep_error_of(call); })) return false;
+    complete(error_);
+    return true;
+  }
+
+  /// Adds `call` to the scheduler.
   template <typename Call>
   void start(Call call, bool in_background) {
-    auto run = [this, call = std::move(call)] {
-      try {
-        call();
-      } catch (...) {
-        error_ = std::current_exception();
-      }
-    };
+    auto run = [this, call = std::move(call)] { keep_error_of(call); };
     auto self = c10::intrusive_ptr<CollectiveWork>::reclaim_copy(this);
     number_ =
         scheduler_->add({std::move(run), [self] { self->complete(self->error_); }}, in_background);
   }
 
  private:
+  void keep_error_of(c10::function_ref<void()> call) try { call(); } catch (...) {
+    error_ = std::current_exception();
+  }
+
   void make_progress(std::chrono::milliseconds timeout) override {
     // A call cannot be left half done, so a wait with a limit leaves it to the background.
     if (timeout == kNoTimeout) scheduler_->await(number_);

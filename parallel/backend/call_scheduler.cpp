@@ -35,16 +35,28 @@ bool CallScheduler::wake_thread() {
   return true;
 }
 
-void CallScheduler::run_next(Lock& lock) {
-  Call call = std::move(calls_.front());
-  calls_.pop_front();
+void CallScheduler::take_turn(c10::function_ref<void()> run, Lock& lock) {
   ++started_;
   lock.unlock();
-  call.run();
+  run();
   lock.lock();
   ++ended_;
   if (!calls_.empty()) wake_thread();
   call_ended_.notify_all();
+}
+
+bool CallScheduler::run_if_idle(c10::function_ref<void()> run) {
+  Lock lock(mutex_);
+  if (!has_no_calls()) return false;
+  take_turn(run, lock);
+  ++destroyed_;
+  return true;
+}
+
+void CallScheduler::run_next(Lock& lock) {
+  Call call = std::move(calls_.front());
+  calls_.pop_front();
+  take_turn(call.run, lock);
 
   // Freeing a tensor may wait for Python's lock, so that too is done beside the next call.
   lock.unlock();
@@ -89,7 +101,7 @@ void CallScheduler::serve() {
 
 bool CallScheduler::is_idle() {
   const Lock lock(mutex_);
-  return calls_.empty() && started_ == ended_;
+  return has_no_calls();
 }
 
 void CallScheduler::drain() {

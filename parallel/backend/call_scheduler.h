@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -27,6 +29,8 @@ class CallScheduler : public std::enable_shared_from_this<CallScheduler> {
 
   /// Returns the call's number. Without `in_background`, the caller must go on to `await`.
   uint64_t add(Call call, bool in_background);
+  /// Runs a call without callbacks on this thread, unless another is before it. It must not throw.
+  bool run_if_idle(c10::function_ref<void()> run);
   /// Returns once that call's `run` has ended.
   void await(uint64_t number);
   bool is_idle();
@@ -38,10 +42,13 @@ class CallScheduler : public std::enable_shared_from_this<CallScheduler> {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  bool has_no_calls() const { return calls_.empty() && started_ == ended_; }
   bool can_run() const { return !calls_.empty() && started_ == ended_; }
   /// Has a background thread look for a call. False if there can be no more, and all are busy.
   bool wake_thread();
   void await(uint64_t number, Lock& lock);
+  /// Runs `run` as the next call, without the lock.
+  void take_turn(c10::function_ref<void()> run, Lock& lock);
   void run_next(Lock& lock);
   void serve();
 
