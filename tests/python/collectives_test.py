@@ -106,6 +106,20 @@ class Collectives(unittest.TestCase):
 
         self.assertEqual(run_job(2, body), [[[2], [20], [200]]] * 2)
 
+    def test_a_blocking_call_follows_the_async_calls_before_it(self):
+        """Rank 0 makes it while they are queued, and rank 1 once they have ended."""
+
+        def body(rank):
+            a, b = torch.tensor([1]), torch.tensor([10])
+            time.sleep(0.2 * rank)
+            works = [dist.all_reduce(a, async_op=True) for _ in range(3)]
+            for work in works * rank:
+                work.wait()
+            dist.all_reduce(b)
+            return listed([a, b])
+
+        self.assertEqual(run_job(2, body), [[[8], [20]]] * 2)
+
     def test_async_calls_on_two_groups_may_start_in_any_order(self):
         def body(rank):
             groups = [dist.new_group(), dist.new_group()]

@@ -59,6 +59,21 @@ class Failures(unittest.TestCase):
             self.assertIn("rank 1: barrier()", calls)
             self.assertIn("rank 2: broadcast(float32 [2], root 1)", calls)
 
+    def test_a_call_without_values_is_compared_too(self):
+        def body(rank):
+            x = torch.ones(rank)
+            parts = [x.clone(), x.clone()]
+            return [
+                error_of(lambda: dist.all_gather(parts, x)),
+                error_of(lambda: dist.reduce_scatter(x, parts)),
+                error_of(lambda: dist.gather(x, parts if rank == 0 else None)),
+                error_of(lambda: dist.scatter(x, parts if rank == 0 else None)),
+            ]
+
+        for errors in run_job(2, body):
+            for error in errors:
+                self.assertIn("the ranks made different calls", error)
+
     def test_a_killed_rank_is_named(self):
         for name, prepare in WAITS.items():
 
