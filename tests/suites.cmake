@@ -204,16 +204,16 @@ function(add_rank_program folder)
   add_executable(${program} $<TARGET_OBJECTS:support_ranks>)
   target_link_libraries(${program} PRIVATE
     shardwise::shardwise test_settings support_gpu support_process support_tensors)
+  # These jobs are slow for the three large folders. The quick suites still run each of them in
+  # parallel/, and train every layout of 6 ranks on Gloo.
+  set(slow_jobs)
+  if(folder MATCHES "^(layers|training|models)$")
+    set(slow_jobs ranks.gloo.3 ranks.gloo.4 simulated.nccl.3 simulated.gloo.2)
+  endif()
   foreach(backend IN LISTS backends)
-    foreach(ranks 1 2 3)
-      add_rank_suite(${folder}.ranks.${backend}.${ranks} ${ARGN})
+    foreach(ranks 1 2 3 4)
+      add_job(ranks.${backend}.${ranks} ${ARGN})
     endforeach()
-    # The quick suites still have groups within a job on Gloo: in parallel/, and on 6 ranks.
-    if(backend STREQUAL "gloo" AND folder MATCHES "^(layers|training|models)$")
-      add_rank_suite(${folder}.ranks.${backend}.4 SLOW)
-    else()
-      add_rank_suite(${folder}.ranks.${backend}.4 ${ARGN})
-    endif()
     if(folder STREQUAL "layers" AND backend STREQUAL "shm")
       add_rank_suite(${folder}.ranks.${backend}.5
         FILTER *Attention*:*Halos*:Convolution.*:*Pooling.*:*Experts*)
@@ -236,12 +236,22 @@ function(add_rank_program folder)
   if(TARGET simulated_gpu)
     add_dependencies(${program} simulated_gpu)
     foreach(job nccl.1 nccl.2 nccl.3 gloo.2)
-      add_rank_suite(${folder}.simulated.${job} ${ARGN})
+      add_job(simulated.${job} ${ARGN})
     endforeach()
     if(folder STREQUAL "training")
       add_rank_suite(${folder}.simulated.nccl.4 FILTER EveryLayout.Stages*:Pipeline* SLOW)
       add_rank_suite(${folder}.simulated.nccl.8 FILTER EveryLayout.Stages* SLOW)
     endif()
+  endif()
+endfunction()
+
+# add_job(KIND.BACKEND.RANKS [ARGUMENTS OF add_test]): a suite of all the program's tests. It reads
+# its caller's `folder` and `slow_jobs`.
+function(add_job job)
+  if(job IN_LIST slow_jobs)
+    add_rank_suite(${folder}.${job} SLOW)
+  else()
+    add_rank_suite(${folder}.${job} ${ARGN})
   endif()
 endfunction()
 
